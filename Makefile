@@ -1,0 +1,53 @@
+# Every target sets up what it needs, in .venv.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos lossd/protos/lossd.proto \
+	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
+IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
+
+.PHONY: demo test test-huge lint stubs bench
+
+demo: .venv/base
+	$(BIN)/lossd demo
+
+test: .venv/test
+	$(BIN)/pytest
+
+test-huge: .venv/test
+	$(BIN)/pytest -m huge
+
+# mypy finds a package by its folder's name, hence the link.
+lint: .venv/dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(IN_TMP) ln -s $(CURDIR) $$tmp/lossd; cd $$tmp; \
+	$(BIN)/mypy --config-file lossd/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache \
+		-p lossd.protos -p lossd.client -p lossd.server -p lossd.cli
+	$(IN_TMP) $(PROTOC); for stub in $$tmp/lossd/protos/*; do \
+		cmp $$stub protos/$${stub##*/} || { echo "The stubs are stale: run 'make stubs'."; exit 1; }; \
+	done
+
+stubs: .venv/dev
+	$(IN_TMP) $(PROTOC); cp $$tmp/lossd/protos/* protos/
+
+# TRITON_PEER is the folder of triton_peer.py. Without it the rows against Triton are left out.
+bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
+	$(BIN)/python benchmarks/headline.py \
+		$(if $(TRITON_PEER),--triton-peer $(TRITON_PEER) --triton-venv .venv/triton-server) $(ARGS)
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/test .venv/dev: .venv/%: .venv/base
+	$(PIP) --editable '.[$*]'
+	touch $@
+
+.venv/triton: .venv/base
+	$(TRITON_PEER)/setup-triton .venv/triton-server
+	$(PIP) python-rapidjson urllib3 packaging
+	$(PIP) --no-deps tritonclient
+	touch $@

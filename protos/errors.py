@@ -1,0 +1,94 @@
+"""The exception tree, and its only translation to and from gRPC status."""
+
+from typing import ClassVar
+
+import grpc
+from google.protobuf.any_pb2 import Any
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from . import lossd_pb2 as pb
+
+# A status travels twice in the trailers, once percent-encoded, and 8 KB of trailers hide it.
+_LONGEST_STATUS = 1600
+_LONGEST_QUOTE = 48
+
+
+class LossdError(Exception):
+    """A call failed. Raised as itself for a fault in the server."""
+
+    code: ClassVar[grpc.StatusCode] = grpc.StatusCode.INTERNAL
+    reason: ClassVar[str] = "INTERNAL"
+
+
+class InvalidArgument(LossdError, ValueError):
+    """The request is wrong, and the message says how."""
+
+    code, reason = grpc.StatusCode.INVALID_ARGUMENT, "INVALID_ARGUMENT"
+
+
+class TooLarge(LossdError):
+    """The request would not fit even if the server were idle."""
+
+    code, reason = grpc.StatusCode.RESOURCE_EXHAUSTED, "TOO_LARGE"
+
+
+class Overloaded(LossdError):
+    """The server was full. The SDK raises this only after trying until the deadline."""
+
+    code, reason = grpc.StatusCode.RESOURCE_EXHAUSTED, "OVERLOADED"
+
+
+class DeadlineExceeded(LossdError, TimeoutError):
+    """The call's time ran out."""
+
+    code, reason = grpc.StatusCode.DEADLINE_EXCEEDED, "DEADLINE_EXCEEDED"
+
+
+class Cancelled(LossdError):
+    """The caller withdrew the call or closed the client."""
+
+    code, reason = grpc.StatusCode.CANCELLED, "CANCELLED"
+
+
+class Unavailable(LossdError, ConnectionError):
+    """The server cannot be reached."""
+
+    code, reason = grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE"
+
+
+_BY_REASON = {kind.reason: kind for kind in LossdError.__subclasses__()}
+# Without a reason, RESOURCE_EXHAUSTED is gRPC's own refusal of an oversized message.
+_BY_CODE = {kind.code: kind for kind in LossdError.__subclasses__() if kind is not Overloaded}
+
+
+def quoted(value: object) -> str:
+    """A caller's value as one short line of ASCII, fit for a message or a log."""
+    text = ascii(value[: _LONGEST_QUOTE + 1] if isinstance(value, str | tuple) else value)
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+
+def to_frame(error: LossdError) -> pb.Error:
+    return pb.Error(code=error.code.value[0], reason=error.reason, message=str(error))
+
+
+def from_frame(error: pb.Error) -> LossdError:
+    return _BY_REASON.get(error.reason, LossdError)(error.message)
+
+
+def to_status(error: LossdError) -> grpc.Status:
+    message = str(error)
+    if len(message) > _LONGEST_STATUS:
+        message = f"{message[:_LONGEST_STATUS]}..."
+    detail = Any()
+    detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="lossd"))
+    status: grpc.Status = rpc_status.to_status(
+        status_pb2.Status(code=error.code.value[0], message=message, details=[detail])
+    )
+    return status
+
+
+def from_rpc(error: grpc.RpcError, address: str) -> LossdError:
+    """The failure of a whole RPC, which admission never causes for the RPCs that the SDK makes."""
+    kind, message = _BY_CODE.get(error.code(), LossdError), error.details()
+    return kind(f"cannot reach lossd at {address}: {message}" if kind is Unavailable else message)

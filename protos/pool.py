@@ -1,0 +1,100 @@
+"""Large buffers that are used again, since fresh memory costs several times a copy into it."""
+
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .tensors import Array
+
+_IDLE_SECONDS = 5.0
+_SPARE_BYTES = 256 * 1024**2  # of idle blocks that outlive a request for another size
+
+Later: TypeAlias = Callable[[float, Callable[[], None]], object]
+
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
+
+
+@dataclass(eq=False)
+class Block:
+    """Memory that is freed when the block is. `region` is its id if the other side has it mapped."""
+
+    memory: Any
+    region: int = 0
+    reusable: bool = True
+
+
+def private_block(size: int) -> Block:
+    return Block(np.empty(size, np.uint8))
+
+
+class Pool:
+    """Lends blocks as arrays of bytes, and takes each back once the array and all its views are gone.
+
+    Sizes are powers of two, which costs address space only: pages that are never touched take no memory.
+    A block that was lent at a fork is not used again, because the child may still see it.
+    """
+
+    def __init__(self, create: Callable[[int], Block], later: Later) -> None:
+        self._create, self._later = create, later
+        self._lock = threading.Lock()
+        self._idle: list[tuple[float, Block]] = []  # oldest first
+        # The garbage collector appends here, from any thread, even one that holds the lock.
+        self._returned: deque[tuple[float, Block]] = deque()
+        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._sweep_due = False
+
+    def take(self, nbytes: int) -> tuple[Array, Block]:
+        size = 1 << (nbytes - 1).bit_length()
+        block = self._reuse(size) or self._create(size)
+        with self._lock:
+            self._blocks.add(block)
+            self._plan_sweep()
+        # NumPy makes every view's base the first array that stands on something else than an array.
+        lent = np.frombuffer(memoryview(block.memory), np.uint8, nbytes)
+        weakref.finalize(lent, self._give_back, block, _forks).atexit = False
+        return lent, block
+
+    def _give_back(self, block: Block, forks: int) -> None:
+        if block.reusable and forks == _forks:
+            self._returned.append((time.monotonic(), block))
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+
+    def _reuse(self, size: int) -> Block | None:
+        with self._lock:
+            self._collect()
+            for index in reversed(range(len(self._idle))):
+                if len(self._idle[index][1].memory) == size:
+                    return self._idle.pop(index)[1]
+            while sum(len(block.memory) for _, block in self._idle) > _SPARE_BYTES:
+                del self._idle[0]
+        return None
+
+    def _plan_sweep(self) -> None:
+        if self._blocks and not self._sweep_due:
+            self._sweep_due = True
+            self._later(_IDLE_SECONDS / 2, self._sweep)
+
+    def _sweep(self) -> None:
+        with self._lock:
+            self._collect()
+            self._idle = [entry for entry in self._idle if time.monotonic() - entry[0] < _IDLE_SECONDS]
+            self._sweep_due = False
+            self._plan_sweep()
