@@ -1,0 +1,85 @@
+"""What a back end supplies: an array namespace, a way to run a batch, and the loops written by hand."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+DeviceArray: TypeAlias = Any  # an array of the back end's namespace
+
+
+@dataclass(slots=True)
+class Launch:
+    """One call of `kernel(backend, options, **arrays)` on host arrays, which the back end moves as needed.
+
+    The first axis of `reads` and `writes` counts independent rows, so launches with equal keys can be joined
+    along it. `shared` arrays serve every row. An array in `writes` may be one of those in `reads`.
+    """
+
+    kernel: Callable[..., None]
+    options: Hashable
+    reads: dict[str, NDArray[Any]]
+    writes: dict[str, NDArray[Any]]
+    shared: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+    def key(self) -> Hashable:
+        return (
+            self.kernel,
+            self.options,
+            *[(name, array.dtype, array.shape[1:]) for name, array in (self.reads | self.writes).items()],
+            *[(name, array.dtype, array.shape, array.tobytes()) for name, array in self.shared.items()],
+        )
+
+
+class SoftmaxOptions(NamedTuple):
+    ignore_index: int = -100
+    smoothing: float = 0.0
+    z_loss: float = 0.0
+    softcap: float = 0.0  # 0 is no cap
+    logit_scale: float = 1.0
+
+
+class Backend(Protocol):
+    name: str
+    xp: ModuleType
+    workers: int  # threads that may be in `run` at once
+    slice_bytes: int  # the most work in a batch or in a slice of a large request
+    inline_bytes: int  # work that takes less time than handing it to another thread
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        """Run launches with equal keys as one. If their kernel fails, several are left as they were."""
+
+    def row_softmax(
+        self,
+        options: SoftmaxOptions,
+        *,
+        logits: DeviceArray,
+        scale: DeviceArray,
+        labels: DeviceArray | None = None,
+        probabilities: DeviceArray | None = None,
+        weight: DeviceArray | None = None,
+        loss: DeviceArray | None = None,
+        grad: DeviceArray | None = None,
+        grad_probabilities: DeviceArray | None = None,
+        lse: DeviceArray | None = None,
+        entropy: DeviceArray | None = None,
+        argmax: DeviceArray | None = None,
+    ) -> None:
+        """Cross-entropy and its gradients at each position of (outer, classes, inner) logits.
+
+        With z the scaled and capped logits, t the one-hot labels or the probabilities, w the class weights
+        and ε the smoothing, let q = w ⊙ ((1−ε)·t + ε/C), m = Σq and s = z − max z. Then
+
+            loss               = m·log Σexp(s) − q·s + z_loss·lse²
+            grad               = scale · d loss / d logits
+            grad_probabilities = −scale·(1−ε)·w ⊙ log softmax(z)
+
+        where 0·∞ is 0. A position labelled `ignore_index` has zero loss and gradient, and all other labels
+        must be in range. Outputs that are left out are not computed.
+
+        Arrays with a class axis have any float type and strides, and a gradient may lie over its input.
+        Those with a value for each position are contiguous and shaped (outer, 1, inner). They and `weight`
+        have the type of the arithmetic, float32 or float64, except that `labels` and `argmax` are int64.
+        """

@@ -1,0 +1,54 @@
+"""The CPU back end: NumPy arrays and Numba loops. Making one compiles the kernels or loads them."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+import platformdirs
+
+from ..backend import Launch, SoftmaxOptions
+
+
+def _cache_folder() -> Path:
+    """A folder for each version of the source, since Numba notices changes only in a kernel's own file."""
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("lossd"), digest[:16])
+
+
+class CpuBackend:
+    name = "cpu"
+    xp: ModuleType = np
+    slice_bytes = 2 * 1024**2
+    inline_bytes = 1024**2
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        numba.config.CACHE_DIR = str(_cache_folder())
+        from .softmax import row_softmax
+
+        self._row_softmax = row_softmax
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        head = launches[0]
+        if len(launches) == 1:
+            head.kernel(self, head.options, **head.reads, **head.writes, **head.shared)
+            return
+        reads = {name: np.concatenate([each.reads[name] for each in launches]) for name in head.reads}
+        rows = len(next(iter(reads.values())))
+        writes = {name: np.empty((rows, *part.shape[1:]), part.dtype) for name, part in head.writes.items()}
+        head.kernel(self, head.options, **reads, **writes, **head.shared)
+        for name, joined in writes.items():
+            end = 0
+            for each in launches:
+                part = each.writes[name]
+                start, end = end, end + len(part)
+                part[...] = joined[start:end]
+
+    def row_softmax(self, options: SoftmaxOptions, **arrays: Any) -> None:
+        self._row_softmax(options, **arrays)
