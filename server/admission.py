@@ -1,0 +1,34 @@
+"""The memory budget that calls in flight share."""
+
+from ..protos.errors import Overloaded, TooLarge
+
+
+def in_units(nbytes: int) -> str:
+    for unit, size in ("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10):
+        if nbytes >= size:
+            return f"{nbytes / size:.4g} {unit}"
+    return f"{nbytes} bytes"
+
+
+class Budget:
+    """For use on the event loop only."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.in_flight = 0
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > self.limit:
+            raise TooLarge(
+                f"the call needs {in_units(nbytes)} for its inputs, results and scratch, but the server's limit "
+                f"is {in_units(self.limit)}. Send fewer rows at a time, or raise the server's --memory-limit."
+            )
+        if self.in_flight + nbytes > self.limit:
+            raise Overloaded(
+                f"the server is full: the call needs {in_units(nbytes)}, and others hold "
+                f"{in_units(self.in_flight)} of its {in_units(self.limit)}. Try again."
+            )
+        self.in_flight += nbytes
+
+    def release(self, nbytes: int) -> None:
+        self.in_flight -= nbytes

@@ -1,0 +1,107 @@
+"""A server from start to finish: listen, warm up, serve, drain."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from ..protos import sharing
+from ..protos.addresses import unix_path
+from ..protos.pool import Pool, private_block
+from .admission import Budget, in_units
+from .calls import Engine
+from .kernels import Backend
+from .listeners import export_metrics, listen
+from .metrics import Metrics
+from .regions import Regions
+from .scheduler import Scheduler
+from .service import SERVICE, LossService
+from .settings import Settings
+
+_log = logging.getLogger(__name__)
+
+# gRPC reads a whole message before the server can admit it, so larger tensors must come in chunks.
+_LARGEST_MESSAGE = 256 * 1024**2
+
+_GRPC_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
+    ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
+    ("grpc.http2.max_ping_strikes", 0),  # callers may ping as often as they like during a long call
+    ("grpc.keepalive_time_ms", 30_000),  # frees the memory of callers that vanished
+]
+
+
+class Addresses(NamedTuple):
+    listen: str
+    metrics: str | None
+
+
+def _warm_backend(settings: Settings) -> Backend:
+    from .kernels.cpu import CpuBackend  # Numba is slow to import, and only a running server needs it
+
+    return CpuBackend(settings.threads)
+
+
+@contextlib.asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[Addresses]:
+    """A server that is ready inside the block. Leaving it lets the calls in flight finish."""
+    metrics, budget, regions = Metrics(), Budget(settings.memory_limit), Regions(settings.memory_limit)
+    metrics.in_flight_bytes.set_function(lambda: budget.in_flight)
+    metrics.memory_limit_bytes.set(budget.limit)
+    metrics.shared_regions.set_function(regions.count)
+
+    server, service, status = (
+        grpc.aio.server(options=_GRPC_OPTIONS),
+        LossService(regions, metrics),
+        health.aio.HealthServicer(),
+    )
+    server.add_generic_rpc_handlers([service.handler()])
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    reflection.enable_server_reflection(
+        [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+
+    async def report(state: health_pb2.HealthCheckResponse.ServingStatus) -> None:
+        for name in health.OVERALL_HEALTH, SERVICE.full_name:
+            await status.set(name, state)
+
+    async with contextlib.AsyncExitStack() as stack:
+        address = listen(server, settings.listen)
+        exported = (
+            stack.enter_context(export_metrics(metrics.registry, settings.metrics))
+            if settings.metrics
+            else None
+        )
+        if (path := unix_path(address)) and hasattr(os, "memfd_create"):
+            await stack.enter_async_context(regions.serve(sharing.socket_beside(path)))
+        await report(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await server.start()
+        stack.push_async_callback(server.stop, 0)
+
+        _log.info("warming up; the first start compiles the kernels")
+        backend = await asyncio.to_thread(_warm_backend, settings)
+        scheduler = stack.enter_context(contextlib.closing(Scheduler(backend, metrics.batch)))
+        service.open(
+            Engine(
+                backend,
+                scheduler,
+                budget,
+                Pool(private_block, asyncio.get_running_loop().call_later),
+                metrics,
+            )
+        )
+        await report(health_pb2.HealthCheckResponse.SERVING)
+        _log.info(
+            "computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit)
+        )
+        yield Addresses(address, exported)
+
+        _log.info("draining for up to %g seconds", settings.drain_seconds)
+        await report(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await server.stop(settings.drain_seconds)

@@ -1,0 +1,139 @@
+"""The parts of an op's declaration, from which validation, InferShape, ListOps and admission derive."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...protos.attributes import Value
+from ...protos.tensors import FLOATS, Array, Shape, Spec
+from ..kernels import Backend
+from ..task import Task
+
+Specs: TypeAlias = Mapping[str, Spec]
+Attributes: TypeAlias = Mapping[str, Any]
+
+GRAD_OUTPUT = "grad_output"
+
+
+def gradient_of(name: str) -> str:
+    """The name of the result that holds an input's gradient."""
+    return f"grad_{name}"
+
+
+class Elements(Enum):
+    """The element types that an input takes."""
+
+    FLOAT = "float"
+    INTEGER = "integer"
+    INTEGER_OR_FLOAT = "integer or float"
+    NUMERIC = "numeric"  # bool included
+
+    def admits(self, dtype: np.dtype[Any]) -> bool:
+        floating, integer = dtype in FLOATS, dtype.kind in "iu"
+        return {
+            Elements.FLOAT: floating,
+            Elements.INTEGER: integer,
+            Elements.INTEGER_OR_FLOAT: floating or integer,
+            Elements.NUMERIC: True,
+        }[self]
+
+
+class Domain(NamedTuple):
+    """The values of an attribute: in words, and as a function that gives the clean value or None."""
+
+    words: str
+    clean: Callable[[Value], Any]
+
+
+def one_of(*choices: str) -> Domain:
+    def clean(value: Value) -> str | None:
+        return value.lower() if isinstance(value, str) and value.lower() in choices else None
+
+    return Domain(f"one of {', '.join(map(repr, choices))}", clean)
+
+
+def number(words: str, allows: Callable[[float], bool]) -> Domain:
+    def clean(value: Value) -> float | None:
+        is_number = isinstance(value, int | float) and not isinstance(value, bool)
+        return float(value) if is_number and math.isfinite(value) and allows(value) else None
+
+    return Domain(words, clean)
+
+
+INTEGER = Domain("an integer", lambda value: value if type(value) is int else None)
+POSITIVE = number("a finite number above 0", lambda value: value > 0)
+NOT_NEGATIVE = number("a finite number, 0 or more", lambda value: value >= 0)
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    doc: str
+    elements: Elements
+    optional: bool = False
+    differentiable: bool = False
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    doc: str
+    domain: Domain
+    default: Value | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    doc: str
+    on_request: bool = False
+
+
+class Arguments(NamedTuple):
+    """A call whose shapes are right. `results` holds an array to fill for each result that is wanted."""
+
+    attributes: Attributes
+    inputs: Mapping[str, Array]
+    results: Mapping[str, Array]
+    backend: Backend
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    doc: str
+    inputs: tuple[Input, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Output, ...]  # the first is "output", the differentiable one
+
+    shapes: Callable[[Specs, Attributes, list[str]], Specs]
+    """Adds every problem that it finds to the list, and gives the specs of the outputs that it can tell.
+
+    So that one message has all of a request's problems, it also runs when some are already known: an input
+    or attribute that is missing or wrong in itself is then absent from its mapping.
+    """
+
+    task: Callable[[Arguments], Task]
+    """Checks the inputs' values, and says how to compute the outputs and gradients that are wanted."""
+
+    scratch_bytes: Callable[[Specs, Attributes, Backend], int]
+    """A bound on the memory that the task needs beside its inputs and results."""
+
+    in_place: Mapping[str, str] = field(default_factory=dict)
+    """Results that may be written over an input of the same shape and type."""
+
+
+def agree(first: Shape, second: Shape) -> bool:
+    """Whether two shapes can be the same, once their unknown sizes are known."""
+    return len(first) == len(second) and all(
+        a is None or b is None or a == b for a, b in zip(first, second, strict=True)
+    )
+
+
+def merged(first: Shape, second: Shape) -> Shape:
+    """What two shapes that agree tell together."""
+    return tuple(b if a is None else a for a, b in zip(first, second, strict=True))

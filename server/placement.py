@@ -1,0 +1,76 @@
+"""Where the tensors of a call on a stream lie: in its frame, in shared regions, or in the server's memory."""
+
+from dataclasses import dataclass
+
+from ..protos import lossd_pb2 as pb
+from ..protos.errors import InvalidArgument
+from ..protos.framing import LARGE_BYTES
+from ..protos.tensors import Array
+from .calls import Engine
+from .plans import Plan
+from .regions import Regions
+
+
+@dataclass(slots=True)
+class Tensors:
+    inputs: list[Array]
+    results: list[Array]
+    awaited: list[Array]  # the inputs that chunks must fill
+
+
+class Placement:
+    """What a frame says about its tensors. Nothing is allocated before `realise`."""
+
+    def __init__(self, plan: Plan, frame: pb.CallFrame) -> None:
+        self._plan, self._session = plan, frame.session
+        self._data = data = frame.data[:]
+        self._regions = regions = frame.regions[:] or [0] * len(data)
+        self._offered = frame.result_regions[:]
+        if not len(data) == len(regions) == len(plan.inputs) or len(self._offered) not in (
+            0,
+            len(plan.results),
+        ):
+            raise InvalidArgument(
+                f"the header has {len(plan.inputs)} inputs and {len(plan.results)} results, but the frame has "
+                f"{len(data)} entries in data, {len(regions)} in regions and {len(self._offered)} in result_regions."
+            )
+        # A result goes over its input unless that came inline, in bytes that cannot be written to.
+        self._homes = [
+            n if n is not None and plan.inputs[n].nbytes > len(data[n]) else None for n in plan.overwrites
+        ]
+        self._room = [
+            slot.nbytes * (home is None) for slot, home in zip(plan.results, self._homes, strict=True)
+        ]
+
+        self.result_regions = self._offered or [0] * len(plan.results)
+        self.exposed: list[int] = []  # integer inputs that the caller can still write to, and that get copied
+        if any(regions):
+            self.exposed = [n for n, slot in enumerate(plan.inputs) if regions[n] and slot.dtype.kind in "iu"]
+            self.result_regions = [
+                offer if home is None else regions[home]
+                for offer, home in zip(self.result_regions, self._homes, strict=True)
+            ]
+        self.nbytes = plan.input_bytes + sum(self._room) + sum(plan.inputs[n].nbytes for n in self.exposed)
+
+    def missing_room(self) -> list[int]:
+        """The regions to ask the caller for, if it could take large results that way and has offered none."""
+        if not self._session or self._offered or max(self._room) < LARGE_BYTES:
+            return []
+        return [size if size >= LARGE_BYTES else 0 for size in self._room]
+
+    def realise(self, engine: Engine, regions: Regions) -> Tensors:
+        inputs, results, awaited = [], [], []
+        for slot, inline, region in zip(self._plan.inputs, self._data, self._regions, strict=True):
+            if inline or not slot.nbytes:
+                inputs.append(slot.read(inline))
+            elif region:
+                inputs.append(regions.find(self._session, region, slot))
+            else:
+                inputs.append(engine.allocate(slot))
+                awaited.append(inputs[-1])
+        for slot, home, region in zip(self._plan.results, self._homes, self.result_regions, strict=True):
+            if home is not None:
+                results.append(inputs[home])
+            else:
+                results.append(regions.find(self._session, region, slot) if region else engine.allocate(slot))
+        return Tensors(inputs, results, awaited)

@@ -1,0 +1,92 @@
+"""All that follows from a call's header, worked out once for the many calls that repeat it."""
+
+import functools
+from dataclasses import dataclass
+
+from google.protobuf.message import DecodeError
+
+from ..protos import lossd_pb2 as pb
+from ..protos.errors import InvalidArgument
+from ..protos.tensors import Slot, encode_specs
+from .kernels import Backend
+from .ops import OPS
+from .signatures import Signature, check
+
+_LONGEST_HEADER = 256 * 1024
+_LONGEST_REMEMBERED = 2048
+_CALL_BYTES = 4096  # the objects that any call has, so that calls without data cannot pile up for free
+
+_RPCS = {
+    pb.METHOD_FORWARD: "Forward",
+    pb.METHOD_BACKWARD: "Backward",
+    pb.METHOD_CROSS_ENTROPY: "CrossEntropy",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    signature: Signature
+    inputs: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+    overwrites: tuple[int | None, ...]  # for each result, the input that it may be written over
+    input_bytes: int
+    scratch_bytes: int
+    reply_header: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """A header's plan or what is wrong with it, and the labels under which its calls are counted."""
+
+    rpc: str
+    op: str
+    plan: Plan | str
+
+
+def op_label(name: str) -> str:
+    return name if name in OPS else "unknown"
+
+
+def judge(header: bytes, backend: Backend) -> Verdict:
+    if len(header) > _LONGEST_HEADER:
+        problem = (
+            f"the call's names and options take {len(header)} bytes, but the limit is {_LONGEST_HEADER}."
+        )
+        return Verdict("Stream", "unknown", problem)
+    return (_remembered if len(header) <= _LONGEST_REMEMBERED else _judge)(header, backend)
+
+
+def _judge(encoded: bytes, backend: Backend) -> Verdict:
+    try:
+        header = pb.CallHeader.FromString(encoded)
+    except DecodeError:
+        return Verdict("Stream", "unknown", "the call's header is not a valid CallHeader.")
+    rpc, op = _RPCS.get(header.method, "Stream"), op_label(header.op)
+    try:
+        return Verdict(rpc, op, _plan(check(header), backend))
+    except InvalidArgument as error:
+        return Verdict(rpc, op, str(error))
+
+
+_remembered = functools.lru_cache(maxsize=2048)(_judge)
+
+
+def _plan(signature: Signature, backend: Backend) -> Plan:
+    op, order = signature.op, list(signature.inputs)
+    inputs = tuple(Slot.of(name, spec) for name, spec in signature.inputs.items())
+    results = tuple(Slot.of(name, spec) for name, spec in signature.results.items())
+    overwrites = tuple(
+        order.index(op.in_place[each.name]) if each.name in op.in_place else None for each in results
+    )
+    scratch_bytes = _CALL_BYTES + op.scratch_bytes(signature.inputs, signature.attributes, backend)
+    named = {signature.names[name]: spec for name, spec in signature.results.items()}
+    reply_header = pb.ReplyHeader(results=encode_specs(named)).SerializeToString()
+    return Plan(
+        signature,
+        inputs,
+        results,
+        overwrites,
+        sum(each.nbytes for each in inputs),
+        scratch_bytes,
+        reply_header,
+    )

@@ -1,0 +1,60 @@
+"""Which work runs next. Plain bookkeeping: no threads, no clock and no arrays."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class WorkQueue(Generic[Item]):
+    """Small requests leave in batches, in order of arrival. Large ones leave a slice at a time, in rotation.
+
+    The two kinds take turns, so a small request waits for one slice at most, and a large one never starves.
+    Nothing is held back to fill a batch: a batch is what queued while the device was busy.
+    """
+
+    def __init__(self, batch_cost: int) -> None:
+        self._batch_cost = batch_cost
+        self._small: OrderedDict[Item, int] = OrderedDict()  # with the cost of each
+        self._large: OrderedDict[Item, range] = OrderedDict()  # with the slices that each has left
+        self._small_went_last = False
+        self.small_cost = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._small or self._large)
+
+    def __contains__(self, item: Item) -> bool:
+        return item in self._small or item in self._large
+
+    def add(self, item: Item, slices: int, slice_cost: int) -> None:
+        if slices == 1 and slice_cost <= self._batch_cost:
+            self._small[item] = slice_cost
+            self.small_cost += slice_cost
+        else:
+            self._large[item] = range(slices)
+
+    def remove(self, item: Item) -> None:
+        self.small_cost -= self._small.pop(item, 0)
+        self._large.pop(item, None)
+
+    def take(self) -> list[tuple[Item, int]]:
+        """The next batch, as requests with a slice of each."""
+        self._small_went_last = bool(self._small) and not (self._large and self._small_went_last)
+        if self._small_went_last or not self._large:
+            return self.take_small()
+        item, slices = self._large.popitem(last=False)
+        if len(slices) > 1:
+            self._large[item] = slices[1:]
+        return [(item, slices[0])]
+
+    def take_small(self) -> list[tuple[Item, int]]:
+        batch, room = [], self._batch_cost
+        for item, cost in self._small.items():
+            if cost > room:
+                break
+            batch.append((item, 0))
+            room -= cost
+        for item, _ in batch:
+            self.remove(item)
+        return batch

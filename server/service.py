@@ -1,0 +1,163 @@
+"""LossService: turns each RPC into calls."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import grpc
+
+from ..protos import errors
+from ..protos import lossd_pb2 as pb
+from ..protos.attributes import encode_attributes
+from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError
+from ..protos.tensors import decode_tensor, encode_specs, encode_tensor
+from .calls import Call, Engine
+from .catalogue import describe_ops
+from .metrics import Metrics
+from .ops.declaration import GRAD_OUTPUT
+from .plans import op_label
+from .regions import Regions
+from .signatures import check
+from .stream import Stream
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
+
+_UNARY_COPIES = 4  # of each tensor, between gRPC's buffers, protobuf's and ours
+
+
+class LossService:
+    """Calls that come before `open` wait for it, so that none sees a server that is still warming up."""
+
+    def __init__(self, regions: Regions, metrics: Metrics) -> None:
+        self._regions, self._metrics = regions, metrics
+        self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
+
+    def open(self, engine: Engine) -> None:
+        self._engine.set_result(engine)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        """Written out, not generated, because Stream does its own encoding."""
+
+        def unary(method: Any, request: Any) -> Any:
+            return grpc.unary_unary_rpc_method_handler(
+                method, request.FromString, lambda reply: reply.SerializeToString()
+            )
+
+        methods = {
+            "Forward": unary(self._forward, pb.ForwardRequest),
+            "Backward": unary(self._backward, pb.BackwardRequest),
+            "CrossEntropy": unary(self._cross_entropy, pb.CrossEntropyRequest),
+            "InferShape": unary(self._infer_shape, pb.InferShapeRequest),
+            "ListOps": unary(self._list_ops, pb.ListOpsRequest),
+            "Stream": grpc.stream_stream_rpc_method_handler(self._stream),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
+
+    async def _forward(self, request: pb.ForwardRequest, context: Context) -> pb.ForwardResponse:
+        header = pb.CallHeader(
+            method=pb.METHOD_FORWARD, op=request.op, attributes=request.attributes, wanted=request.outputs
+        )
+        response = pb.ForwardResponse()
+        await self._compute(header, request.inputs.items(), response.outputs.__getitem__, context)
+        return response
+
+    async def _backward(self, request: pb.BackwardRequest, context: Context) -> pb.BackwardResponse:
+        header = pb.CallHeader(
+            method=pb.METHOD_BACKWARD, op=request.op, attributes=request.attributes, wanted=request.gradients
+        )
+        upstream = [(GRAD_OUTPUT, request.grad_output)] if request.HasField("grad_output") else []
+        response = pb.BackwardResponse()
+        await self._compute(
+            header, [*request.inputs.items(), *upstream], response.gradients.__getitem__, context
+        )
+        return response
+
+    async def _cross_entropy(
+        self, request: pb.CrossEntropyRequest, context: Context
+    ) -> pb.CrossEntropyResponse:
+        given = {
+            "input" if field.name == "logits" else field.name: value for field, value in request.ListFields()
+        }
+        wanted = given.pop("outputs", ())
+        tensors = [(name, value) for name, value in given.items() if isinstance(value, pb.Tensor)]
+        attributes = encode_attributes(
+            {name: value for name, value in given.items() if not isinstance(value, pb.Tensor)}
+        )
+        header = pb.CallHeader(
+            method=pb.METHOD_CROSS_ENTROPY, op="cross_entropy", attributes=attributes, wanted=wanted
+        )
+        response = pb.CrossEntropyResponse()
+        await self._compute(header, tensors, lambda name: getattr(response, name), context)
+        return response
+
+    async def _compute(
+        self,
+        header: pb.CallHeader,
+        inputs: Iterable[tuple[str, pb.Tensor]],
+        field_for: Callable[[str], pb.Tensor],
+        context: Context,
+    ) -> None:
+        """Run a unary call, and put each result in its field of the response."""
+        engine = await asyncio.shield(self._engine)
+        tensors = []
+        for name, tensor in sorted(inputs, key=lambda entry: entry[0]):
+            header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
+            tensors.append(tensor)
+        as_values = any(tensor.values for tensor in tensors)
+        answered: asyncio.Future[Call] = asyncio.get_running_loop().create_future()
+        call = Call(
+            engine,
+            header.SerializeToString(deterministic=True),
+            context.time_remaining(),
+            answered.set_result,
+        )
+        try:
+            plan = call.plan
+            call.admit(_UNARY_COPIES * sum(slot.nbytes for slot in plan.inputs + plan.results))
+            arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs, strict=True)]
+            call.start(arrays, [engine.allocate(slot) for slot in plan.results])
+            await asyncio.shield(answered)
+            if not call.error:
+                for name, array in zip(plan.signature.names.values(), call.results, strict=True):
+                    encode_tensor(array, field_for(name), as_values=as_values)
+        except asyncio.CancelledError:
+            expired = context.time_remaining() == 0
+            call.fail(DeadlineExceeded() if expired else Cancelled())
+            raise
+        except Exception as error:
+            call.fail(error)
+        finally:
+            answered.add_done_callback(lambda _: call.close())
+        if call.error:
+            await context.abort_with_status(errors.to_status(call.error))
+
+    async def _infer_shape(self, request: pb.InferShapeRequest, context: Context) -> pb.InferShapeResponse:
+        header = pb.CallHeader(
+            method=pb.METHOD_FORWARD,
+            op=request.op,
+            inputs=request.inputs,
+            attributes=request.attributes,
+            wanted=request.outputs,
+        )
+        try:
+            outputs = encode_specs(check(header).results)
+        except InvalidArgument as error:
+            await self._refuse("InferShape", op_label(request.op), error, context)
+        self._metrics.count("InferShape", op_label(request.op), None)
+        return pb.InferShapeResponse(outputs=outputs)
+
+    async def _list_ops(self, request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse:
+        self._metrics.count("ListOps", "none", None)
+        return pb.ListOpsResponse(ops=describe_ops())
+
+    async def _stream(self, requests: object, context: Context) -> None:
+        try:
+            await Stream(await asyncio.shield(self._engine), self._regions, context).serve()
+        except InvalidArgument as error:
+            await self._refuse("Stream", "unknown", error, context)
+
+    async def _refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
+        self._metrics.count(rpc, op, error)
+        await context.abort_with_status(errors.to_status(error))

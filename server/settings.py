@@ -1,0 +1,29 @@
+"""How a server is set up."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import joblib
+import psutil
+
+# A container's memory limit, under cgroups v2 and v1.
+_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def usable_cpus() -> int:
+    """Within the process's affinity mask and its container's quota."""
+    return int(joblib.cpu_count())
+
+
+def half_the_memory() -> int:
+    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
+    return min([psutil.virtual_memory().total, *[int(limit) for limit in limits if limit != "max"]]) // 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    listen: str = "127.0.0.1:50051"
+    metrics: str | None = "127.0.0.1:9464"
+    threads: int = field(default_factory=usable_cpus)
+    memory_limit: int = field(default_factory=half_the_memory)
+    drain_seconds: float = 25.0
