@@ -1,0 +1,127 @@
+"""`lossd demo`: data-parallel training in NumPy, with the loss and its gradient from a private server."""
+
+import itertools
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import numpy as np
+import typer
+from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
+from rich.progress import Progress
+from threadpoolctl import threadpool_limits
+
+from ..client import Client, PrivateServer, connect
+from ..protos.tensors import Array
+from .language_model import CONTEXT, Corpus, Model
+
+_ROWS = 32  # for each worker and step
+_CHECKS = 10
+_LONGEST_SECONDS = 10.0  # of training, on a slow machine
+_BAR = 44
+
+
+@dataclass
+class _Record:
+    curve: dict[int, float] = field(default_factory=dict)  # the held-out loss by step
+    latencies: list[float] = field(default_factory=list)
+
+
+def demo(
+    workers: Annotated[int, typer.Option(min=1, max=64, help="Workers that share each step.")] = 4,
+    steps: Annotated[int, typer.Option(min=1, help="Steps to take, within ten seconds.")] = 600,
+    learning_rate: Annotated[float, typer.Option(min=0, help="Adam's step size.")] = 0.005,
+) -> None:
+    """Train a small next-word model through a private server, and show how both did."""
+    console = Console(highlight=False)
+    rng = np.random.default_rng(0)
+    corpus = Corpus.load(rng)
+    with console.status("Starting a private server. The first start compiles its kernels."):
+        server = PrivateServer(metrics=True)
+    with server, connect(server.address) as client:
+        console.print(
+            f"{workers} workers learn to predict the next of {len(corpus.vocabulary):,} words "
+            f"from {len(corpus.training):,} in Python's reference."
+        )
+        record = _train(client, corpus, rng, workers, steps, learning_rate, console)
+        batches = _batch_sizes(str(server.metrics_address))
+
+    _chart(console, "Held-out loss", {f"step {step}": loss for step, loss in record.curve.items()}, "{:.3f}")
+    _chart(console, "The server's batches, by the calls in them", batches, "{:,.0f}")
+    percentiles = {f"p{p}": 1000 * float(np.percentile(record.latencies, p)) for p in (50, 90, 99)}
+    _chart(
+        console,
+        f"Latency of {len(record.latencies):,} calls, as busy workers saw it",
+        percentiles,
+        "{:.2f} ms",
+    )
+    first, *_, last = record.curve.values()
+    if not last < first:
+        console.print(f"\nThe loss did not fall: it went from {first:.3f} to {last:.3f}.", style="bold red")
+        raise typer.Exit(1)
+    console.print(f"\nThe loss fell from {first:.3f} to {last:.3f}.", style="bold green")
+
+
+def _train(
+    client: Client,
+    corpus: Corpus,
+    rng: np.random.Generator,
+    workers: int,
+    steps: int,
+    rate: float,
+    console: Console,
+) -> _Record:
+    model, record = Model(len(corpus.vocabulary), rng), _Record()
+
+    def evaluate(step: int) -> None:
+        logits, _ = model.forward(corpus.held_out[:, :CONTEXT])
+        out = client.forward("cross_entropy", input=logits, target=corpus.held_out[:, CONTEXT])
+        record.curve[step] = float(out.output)
+
+    def gradients(rows: Array) -> list[Array]:
+        logits, hidden = model.forward(rows[:, :CONTEXT])
+        started = time.perf_counter()
+        # Each worker divides by the whole step's rows, so their gradients add up to the mean's.
+        out = client.cross_entropy(logits, rows[:, CONTEXT], denominator=workers * _ROWS)
+        record.latencies.append(time.perf_counter() - started)
+        return model.backward(rows[:, :CONTEXT], hidden, out.grad)
+
+    evaluate(0)
+    ends = time.monotonic() + _LONGEST_SECONDS
+    with threadpool_limits(1), ThreadPoolExecutor(workers) as pool, Progress(console=console) as progress:
+        for step in progress.track(range(1, steps + 1), description="Training"):
+            shares = pool.map(gradients, rng.choice(corpus.training, (workers, _ROWS)))
+            model.step([np.sum(parts, axis=0) for parts in zip(*shares, strict=True)], rate)
+            if time.monotonic() > ends:
+                break
+            if step % max(1, steps // _CHECKS) == 0:
+                evaluate(step)
+    evaluate(step)
+    return record
+
+
+def _batch_sizes(metrics_address: str) -> dict[str, float]:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{metrics_address}/metrics") as page:
+        families = text_string_to_metric_families(page.read().decode())
+    samples = next(family.samples for family in families if family.name == "lossd_batch_requests")
+    buckets = [
+        (0.0, 0.0),
+        *[(float(each.labels["le"]), each.value) for each in samples if "le" in each.labels],
+    ]
+    return {
+        f"{low + 1:g}" if low + 1 == high else f"{low + 1:g} to {high:g}": up_to - below
+        for (low, below), (high, up_to) in itertools.pairwise(buckets)
+        if up_to > below
+    }
+
+
+def _chart(console: Console, title: str, values: dict[str, float], style: str) -> None:
+    console.print(f"\n{title}", style="bold")
+    top = np.nanmax(list(values.values()))
+    for label, value in values.items():
+        bar = "█" * int(np.nan_to_num(np.ceil(_BAR * value / top)))
+        console.print(f"{label:>10}  [cyan]{bar}[/] {style.format(value)}")

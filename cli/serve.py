@@ -1,0 +1,104 @@
+"""`lossd serve`."""
+
+import asyncio
+import contextlib
+import enum
+import json
+import logging
+import os
+import re
+import signal
+from typing import Annotated, Any
+
+import typer
+
+from ..protos.addresses import unix_path
+from ..server import Settings, StartupError, running
+
+_log = logging.getLogger("lossd")
+
+
+class Device(enum.StrEnum):
+    AUTO = "auto"
+    CPU = "cpu"
+
+
+class LogLevel(enum.StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB, 8GiB or 8GB.")
+    number, prefix, binary = match.groups()
+    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+    if size < 10**6:
+        raise typer.BadParameter(f"{text!r} is less than 1MB. Give a unit, as in 8GiB.")
+    return size
+
+
+def _option(name: str, doc: str, **details: Any) -> Any:
+    return typer.Option(f"--{name}", envvar=f"LOSSD_{name.upper().replace('-', '_')}", help=doc, **details)
+
+
+def serve(
+    listen: Annotated[str, _option("listen", "HOST:PORT or unix:PATH.")] = Settings.listen,
+    metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus, or 'off'.")] = str(
+        Settings.metrics
+    ),
+    device: Annotated[Device, _option("device", "Where to compute.", case_sensitive=False)] = Device.AUTO,
+    threads: Annotated[
+        int | None, _option("threads", "Compute threads.", min=1, max=1024, show_default="the usable CPUs")
+    ] = None,
+    memory_limit: Annotated[
+        int | None,
+        _option(
+            "memory-limit",
+            "What calls in flight may hold.",
+            parser=_size,
+            metavar="SIZE",
+            show_default="half the memory",
+        ),
+    ] = None,
+    drain_seconds: Annotated[
+        float, _option("drain-seconds", "How long calls may go on after SIGTERM.", min=0)
+    ] = Settings.drain_seconds,
+    log_level: Annotated[
+        LogLevel, _option("log-level", "The least that is logged.", case_sensitive=False)
+    ] = LogLevel.INFO,
+    private_to: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Run a server. Once it is ready it prints its addresses, as a line of JSON."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    _log.setLevel(log_level.upper())
+    exported = None if metrics.strip().lower() == "off" else metrics
+    limits = {"threads": threads, "memory_limit": memory_limit}
+    settings = Settings(
+        listen, exported, drain_seconds=drain_seconds, **{k: v for k, v in limits.items() if v}
+    )
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
+    try:
+        asyncio.run(_serve(settings, private_to))
+    except StartupError as error:
+        typer.echo(f"lossd: {error}", err=True)
+        raise typer.Exit(1) from None
+    if private_to and (path := unix_path(listen)):
+        with contextlib.suppress(OSError):
+            path.parent.rmdir()
+
+
+async def _serve(settings: Settings, parent: int | None) -> None:
+    stop = asyncio.Event()
+    async with running(settings) as addresses:
+        for number in signal.SIGTERM, signal.SIGINT:
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps(addresses._asdict()), flush=True)
+        while parent and os.getppid() == parent and not stop.is_set():
+            await asyncio.sleep(0.2)
+        if not parent:
+            await stop.wait()

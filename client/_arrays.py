@@ -1,0 +1,69 @@
+"""Callers' tensors as NumPy arrays, and copies of them."""
+
+import os
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from ..protos.errors import InvalidArgument, quoted
+from ..protos.tensors import BFLOAT16, Array
+
+_DLPACK_CPU = 1
+_BYTES_FOR_A_THREAD = 4 * 1024**2
+_COPY_THREADS = min(4, os.cpu_count() or 1)  # a few saturate the memory bus
+
+
+def as_array(name: str, tensor: Any, elements: str) -> Array:
+    """A view where possible. Python numbers have no width, so `elements` decides what they become."""
+    if type(tensor) is np.ndarray:
+        return tensor
+    try:
+        array = _read(tensor)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InvalidArgument(f"{quoted(name)} cannot be read as an array: {error}") from None
+    if isinstance(tensor, list | tuple | range | int):
+        if elements == "float" and array.dtype.kind == "i":
+            return array.astype(np.float64)
+        if "integer" in elements and not array.size:
+            return array.astype(np.int64)
+    return array
+
+
+def _read(tensor: Any) -> Array:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor):
+        # Neither of its exports takes a tensor that requires a gradient, and NumPy reads no bfloat16 from them.
+        is_bfloat16 = tensor.dtype == torch.bfloat16
+        array: Array = (tensor.detach().view(torch.int16) if is_bfloat16 else tensor).numpy(force=True)
+        return array.view(BFLOAT16) if is_bfloat16 else array
+    if isinstance(tensor, np.ma.MaskedArray) and np.ma.is_masked(tensor):
+        raise ValueError("it has masked elements; say what they stand for with .filled(value)")
+    if hasattr(tensor, "__dlpack__") and (
+        not hasattr(tensor, "__array__") or tensor.__dlpack_device__()[0] != _DLPACK_CPU
+    ):
+        return np.from_dlpack(tensor, device="cpu")
+    return np.asarray(tensor)
+
+
+def little_endian_bytes(array: Array) -> bytes:
+    return (array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))).tobytes()
+
+
+def copy_into(memory: Array, source: Array) -> Array:
+    """Store an array in `memory` as the protocol wants it, with several threads if it is large."""
+    copy: Array = np.ndarray(source.shape, source.dtype.newbyteorder("="), memory)
+    parts = min(_COPY_THREADS, source.nbytes // _BYTES_FOR_A_THREAD)
+    if parts < 2:
+        copy[...] = source
+        return copy
+    axis = next((axis for axis, size in enumerate(source.shape) if size >= 4 * parts), 0)
+    mine, *others = zip(np.array_split(copy, parts, axis), np.array_split(source, parts, axis), strict=True)
+    threads = [threading.Thread(target=np.copyto, args=pair) for pair in others]
+    for thread in threads:
+        thread.start()
+    np.copyto(*mine)
+    for thread in threads:
+        thread.join()
+    return copy

@@ -1,0 +1,154 @@
+"""The calls that a client offers, written once for their blocking and non-blocking forms."""
+
+import abc
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from ..protos import lossd_pb2 as pb
+from ..protos.attributes import encode_attributes
+from ..protos.errors import InvalidArgument, quoted
+from ..protos.tensors import Array, Spec, decode_specs, encode_specs
+from ._arrays import as_array
+from ._headers import call_header, names, plain_attributes
+from ._results import Results
+
+Arrays = TypeVar("Arrays")
+Specs = TypeVar("Specs")
+Ops = TypeVar("Ops")
+
+Tensor = Any  # whatever NumPy or DLPack reads
+Names = str | Iterable[str]
+
+
+class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
+    """Every call takes `timeout`, in seconds, which defaults to the one given to `connect`."""
+
+    def cross_entropy(
+        self,
+        logits: Tensor,
+        target: Tensor,
+        *,
+        weight: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        grad_output: Tensor | None = None,
+        outputs: Names = (),
+        timeout: float | None = None,
+        **attributes: Any,
+    ) -> Arrays:
+        """`loss`, `total_weight` and `grad`, the gradient for the logits, in one pass.
+
+        `target` holds class indices, or probabilities shaped like the logits. `attributes` are those of the
+        op: reduction, ignore_index, denominator, axis, label_smoothing, z_loss, softcap and logit_scale.
+        `grad_output` is the upstream gradient, ones by default. `outputs` asks for any of "lse", "argmax",
+        "entropy" and "grad_target".
+        """
+
+        def request() -> tuple[bytes, Iterable[Array]]:
+            inputs = {
+                "input": as_array("logits", logits, "float"),
+                "target": as_array("target", target, "integer or float"),
+            }
+            for name, tensor in (
+                ("weight", weight),
+                ("sample_weight", sample_weight),
+                ("grad_output", grad_output),
+            ):
+                if tensor is not None:
+                    inputs[name] = as_array(name, tensor, "numeric")
+            header = call_header(pb.METHOD_CROSS_ENTROPY, "cross_entropy", inputs, attributes, names(outputs))
+            return header, inputs.values()
+
+        return self._compute(request, timeout)
+
+    def forward(
+        self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
+    ) -> Arrays:
+        """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
+        return self._call_op(pb.METHOD_FORWARD, op, arguments, outputs, timeout)
+
+    def backward(
+        self,
+        op: str,
+        grad_output: Tensor,
+        /,
+        *,
+        gradients: Names = (),
+        timeout: float | None = None,
+        **arguments: Any,
+    ) -> Arrays:
+        """Gradients by input name: those in `gradients`, or by default all but the target's."""
+        return self._call_op(
+            pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, gradients, timeout
+        )
+
+    def infer_shape(
+        self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
+    ) -> Specs:
+        """The Spec of each result of `forward`. Inputs are Specs, or tensors whose data stays here."""
+
+        def request() -> pb.InferShapeRequest:
+            inputs, attributes = self._sort(op, arguments, timeout)
+            specs = {name: Spec(each.shape, each.dtype) for name, each in inputs.items()}
+            options = encode_attributes(plain_attributes(attributes))
+            return pb.InferShapeRequest(
+                op=op, inputs=encode_specs(specs), attributes=options, outputs=names(outputs)
+            )
+
+        specs: Specs = self._ask(
+            "InferShape", request, lambda reply: Results(decode_specs(reply.outputs)), timeout
+        )
+        return specs
+
+    def list_ops(self, *, timeout: float | None = None) -> Ops:
+        """Each op's declaration, an `OpInfo` message, by name."""
+        ops: Ops = self._ask(
+            "ListOps", pb.ListOpsRequest, lambda reply: Results({op.name: op for op in reply.ops}), timeout
+        )
+        return ops
+
+    def _call_op(
+        self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
+    ) -> Arrays:
+        def request() -> tuple[bytes, Iterable[Array]]:
+            inputs, attributes = self._sort(op, arguments, timeout)
+            for name, each in inputs.items():
+                if isinstance(each, Spec):
+                    raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes.")
+            return call_header(method, op, inputs, attributes, names(wanted)), inputs.values()
+
+        return self._compute(request, timeout)
+
+    def _sort(
+        self, op: str, arguments: Mapping[str, Any], timeout: float | None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Tell inputs from attributes. A list or a number can be either, so the op's declaration decides."""
+        if not isinstance(op, str):
+            raise InvalidArgument(f"the op must be given by its name; got {quoted(op)}.")
+        declared = self._declarations(timeout).get(op, {})
+        inputs, attributes = {}, {}
+        for name, value in arguments.items():
+            if value is None:
+                continue
+            # For a name that the op does not have, either choice gets the server's diagnosis.
+            elements = declared.get(
+                name, "numeric" if name == "grad_output" or hasattr(value, "shape") else None
+            )
+            if elements:
+                inputs[name] = value if isinstance(value, Spec) else as_array(name, value, elements)
+            else:
+                attributes[name] = value
+        return inputs, attributes
+
+    @abc.abstractmethod
+    def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
+        """For each op, the elements of each of its inputs, and None for each of its attributes."""
+
+    @abc.abstractmethod
+    def _compute(self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None) -> Arrays:
+        """Make a call on the stream. The request is built here, so that its errors arrive as others do."""
+
+    @abc.abstractmethod
+    def _ask(
+        self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None
+    ) -> Any:
+        """Make a unary call."""

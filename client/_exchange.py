@@ -1,0 +1,170 @@
+"""One call with tensors: stage them, send, send again if the server asks, and collect the results."""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from ..protos import errors
+from ..protos import lossd_pb2 as pb
+from ..protos.errors import DeadlineExceeded, LossdError, Overloaded, TooLarge
+from ..protos.framing import LARGE_BYTES, Fields
+from ..protos.pool import Block
+from ..protos.tensors import Array
+from ._arrays import copy_into, little_endian_bytes
+from ._headers import result_slots
+from ._results import Results
+from ._stream import Stream
+from ._timers import later
+from ._transport import Transport
+
+Outcome = Results[Array] | LossdError
+
+_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.005, 0.5
+
+_jitter = random.SystemRandom()  # leaves a training script's seeded sequence alone
+
+
+class Exchange:
+    """`deliver` gets the outcome once, on any thread."""
+
+    def __init__(
+        self, transport: Transport, header: bytes, timeout: float, deliver: Callable[[Outcome], None]
+    ) -> None:
+        self._transport, self._timeout, self._deliver = transport, timeout, deliver
+        self.deadline = time.monotonic() + timeout
+        self._lock = threading.Lock()
+        self._frame: Fields = {"header": header}
+        self._chunked: list[Array] = []
+        self._regions: dict[int, tuple[Array, Block]] = {}
+        self._sent: tuple[Stream, int] | None = None  # while the server may be working on it
+        self._reply: Outcome | list[int] | None = None
+        self._refusal: Overloaded | None = None
+        self._backoff = _FIRST_BACKOFF_SECONDS
+        self._done = False
+
+    def start(self, arrays: Iterable[Array], *, copy: bool) -> None:
+        """Without `copy`, the arrays are read until the outcome is delivered."""
+        self._stage(list(arrays), copy)
+        self._transport.watch(self)
+        self._send()
+
+    def _stage(self, arrays: list[Array], copy: bool) -> None:
+        nbytes = sum([array.nbytes for array in arrays])
+        self._session = session = self._transport.session(self._timeout, verify=nbytes >= LARGE_BYTES)
+        if session and nbytes <= session.memory_limit:  # or it is refused, and better before a copy
+            self._frame["session"] = session.token
+        data, regions = [], []
+        for array in arrays:
+            small = array.nbytes < LARGE_BYTES
+            data.append(little_endian_bytes(array) if small else b"")
+            regions.append(0 if small else self._take_region(array.nbytes))
+            if regions[-1]:
+                copy_into(self._regions[regions[-1]][0], array)
+            elif not small:
+                self._chunked.append(copy_into(self._allocate(array.nbytes), array) if copy else array)
+        self._frame["data"] = data
+        if self._regions:
+            self._frame["regions"] = regions
+
+    def _allocate(self, nbytes: int) -> Array:
+        try:
+            return self._transport.pool.take(nbytes)[0]
+        except MemoryError:
+            raise TooLarge(f"the client has no memory for a tensor of {nbytes} bytes.") from None
+
+    def _take_region(self, nbytes: int) -> int:
+        taken = self._session.take(nbytes) if self._session and "session" in self._frame else None
+        if taken is None:
+            return 0
+        self._regions[taken[1].region] = taken
+        return taken[1].region
+
+    def _send(self) -> None:
+        failure: LossdError | None = None
+        with self._lock:
+            seconds_left = self.deadline - time.monotonic()
+            if self._done or seconds_left <= 0:  # then it is about to expire
+                return
+            call_id = next(self._transport.ids)
+            frame = {**self._frame, "id": call_id, "timeout": seconds_left}
+            try:
+                for _ in range(2):  # a stream may retire between being chosen and taking the call
+                    stream = self._transport.stream(large=bool(self._chunked))
+                    self._sent = stream, call_id
+                    if not (failure := stream.send(self, frame, self._chunked)):
+                        return
+            except LossdError as error:
+                failure = error
+        if failure:
+            self.fail(failure)
+
+    def on_frame(self, frame: pb.ReplyFrame) -> list[Array]:
+        header = frame.header
+        if not header:
+            self._reply = frame.room[:] or errors.from_frame(frame.error)
+            return []
+        slots, regions, awaited, results = result_slots(header), self._regions, [], {}
+        for slot, data, region in zip(slots, frame.data, frame.regions or [0] * len(slots), strict=True):
+            if data or not slot.nbytes:
+                results[slot.name] = np.ndarray(slot.shape, slot.dtype, bytearray(data))
+            elif self._done:
+                return []
+            elif region:
+                results[slot.name] = slot.over(regions[region][0])
+            else:
+                try:
+                    results[slot.name] = slot.over(self._allocate(slot.nbytes))
+                except TooLarge as error:
+                    self.fail(error)
+                    return []
+                awaited.append(results[slot.name])
+        self._reply = Results(results)
+        return awaited
+
+    def on_reply(self) -> None:
+        with self._lock:
+            reply, self._reply, self._sent = self._reply, None, None
+            if isinstance(reply, list) and not self._done:
+                self._offer_room(reply)
+        if isinstance(reply, list):
+            self._send()
+        elif isinstance(reply, Overloaded):
+            self._refusal = reply
+            later(self._backoff * _jitter.uniform(0.5, 1.5), self._send)
+            self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
+        elif reply is not None:
+            self._settle(reply)
+
+    def _offer_room(self, room: list[int]) -> None:
+        session = self._transport.session(self._timeout, verify=True)
+        if not self._regions and session:  # the call has none yet, so it can move to a new session
+            self._session, self._frame["session"] = session, session.token
+        usable = session is self._session
+        self._frame["result_regions"] = [self._take_region(size) if size and usable else 0 for size in room]
+
+    def expire(self) -> None:
+        if self._refusal:
+            self.fail(Overloaded(f"after trying for {self._timeout:g} s, {self._refusal}"))
+        else:
+            self.fail(
+                DeadlineExceeded(f"no answer from {self._transport.address} within {self._timeout:g} s.")
+            )
+
+    def fail(self, error: LossdError) -> None:
+        self._settle(error)
+
+    def _settle(self, outcome: Outcome) -> None:
+        with self._lock:
+            if self._done:
+                return
+            self._done = True
+            if self._sent:
+                self._sent[0].cancel(self._sent[1])
+                for _, block in self._regions.values():
+                    block.reusable = False  # the server may still write to it
+            self._frame, self._chunked, self._regions, self._reply = {}, [], {}, None
+        self._transport.forget(self)
+        self._deliver(outcome)

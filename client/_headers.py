@@ -1,0 +1,65 @@
+"""Headers of calls and replies. A training loop repeats them, so their encodings are remembered."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..protos import lossd_pb2 as pb
+from ..protos.attributes import encode_attributes
+from ..protos.errors import InvalidArgument, quoted
+from ..protos.tensors import Array, Slot, Spec, decode_specs, encode_specs
+
+_PLAIN = frozenset([bool, int, float, str])
+
+
+def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """NumPy and PyTorch scalars as Python's, and lists as tuples. None stands for the default."""
+    return {
+        name: value if type(value) in _PLAIN else _plain(value)
+        for name, value in attributes.items()
+        if value is not None
+    }
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
+
+
+def names(wanted: str | Iterable[str]) -> tuple[str, ...]:
+    return (wanted,) if isinstance(wanted, str) else tuple(wanted)
+
+
+def call_header(
+    method: pb.Method,
+    op: str,
+    inputs: Mapping[str, Array],
+    attributes: Mapping[str, Any],
+    wanted: tuple[str, ...],
+) -> bytes:
+    specs = tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
+    try:
+        return _encode(method, op, specs, wanted, **plain_attributes(attributes))
+    except (TypeError, UnicodeError):
+        encode_attributes(plain_attributes(attributes))  # names the attribute, if one is the cause
+        raise InvalidArgument(
+            f"names must be strings; got the op {quoted(op)} with {quoted(wanted)}"
+        ) from None
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _encode(
+    method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any
+) -> bytes:
+    inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype in specs})
+    header = pb.CallHeader(
+        method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted
+    )
+    return header.SerializeToString(deterministic=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def result_slots(reply_header: bytes) -> tuple[Slot, ...]:
+    specs = decode_specs(pb.ReplyHeader.FromString(reply_header).results)
+    return tuple(Slot.of(name, spec) for name, spec in specs.items())

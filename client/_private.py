@@ -1,0 +1,82 @@
+"""A server of the caller's own, in a child process."""
+
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from typing import IO, Self
+
+from ..protos.errors import Unavailable
+
+_log = logging.getLogger("lossd.server")
+
+
+class PrivateServer:
+    """A ready server on a Unix socket that only this user can reach. It ends with this object or process.
+
+    It takes its settings from the LOSSD_* variables, apart from its addresses. With `metrics` it exports
+    them on a free loopback port, `metrics_address`. Its log goes to the logger "lossd.server".
+    """
+
+    def __init__(self, *, metrics: bool = False) -> None:
+        folder = tempfile.mkdtemp(prefix="lossd-")
+        self.address = f"unix:{folder}/socket"
+        flags = [
+            "--listen",
+            self.address,
+            "--metrics",
+            "127.0.0.1:0" if metrics else "off",
+            "--log-level",
+            "warning",
+        ]
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "lossd.cli", "serve", *flags, "--private-to", str(os.getpid())],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,  # Ctrl-C in a notebook or a debugger must not end it
+        )
+        self.close = weakref.finalize(self, _stop, process, folder, os.getpid())
+        assert process.stdout
+        try:
+            self.metrics_address: str | None = _wait_until_ready(process.stdout)["metrics"]
+        except BaseException:
+            self.close()
+            process.stdout.close()
+            raise
+        threading.Thread(target=_relay, args=[process.stdout], name="lossd-log", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _wait_until_ready(output: IO[str]) -> dict[str, str | None]:
+    said = []
+    for line in output:
+        if line.startswith('{"listen"'):
+            return dict(json.loads(line))
+        said.append(line)
+    raise Unavailable(f"the private server did not start:\n{''.join(said).strip()}")
+
+
+def _relay(output: IO[str]) -> None:
+    with output:
+        for line in output:
+            _log.warning("%s", line.rstrip())
+
+
+def _stop(process: "subprocess.Popen[str]", folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        process.kill()  # it has no other callers to drain, and nothing to save
+        process.wait()
+        shutil.rmtree(folder, ignore_errors=True)

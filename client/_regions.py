@@ -1,0 +1,90 @@
+"""Shared memory from a server on this host."""
+
+import contextlib
+import mmap
+import os
+import select
+import socket
+import threading
+import weakref
+from pathlib import Path
+
+from ..protos import sharing
+from ..protos.pool import Block, Pool
+from ..protos.tensors import Array
+from ._timers import later
+
+_PATIENCE_SECONDS = 2.0  # with a server that does not answer; the stream then carries the bytes
+
+_connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def _let_go_in_child() -> None:
+    """The server frees a session when its socket closes, which a child must not prevent."""
+    for connection in _connections:
+        connection.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
+
+
+class _Connection:
+    def __init__(self, path: Path, patience: float) -> None:
+        self._lock = threading.Lock()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        _connections.add(self._socket)
+        self.close = weakref.finalize(self, self._socket.close)
+        self._socket.settimeout(patience)
+        self._socket.connect(str(path))
+        greeting = self._socket.recv(sharing.GREETING.size)
+        if len(greeting) != sharing.GREETING.size:
+            raise ConnectionResetError
+        self.token, self.memory_limit = sharing.GREETING.unpack(greeting)
+
+    def is_open(self) -> bool:
+        if not self.close.alive:
+            return False
+        poll = select.poll()
+        poll.register(self._socket, select.POLLHUP)
+        return not poll.poll(0)
+
+    def create(self, size: int) -> Block:
+        with self._lock:
+            try:
+                self._socket.settimeout(_PATIENCE_SECONDS)
+                self._socket.send(sharing.COMMAND.pack(sharing.CREATE, size))
+                packet, descriptors, _, _ = socket.recv_fds(self._socket, sharing.CREATED.size, 1)
+            except BaseException:
+                self.close()  # or the answer could be taken for that to the next command
+                raise
+        if not descriptors:
+            raise OSError("the server has no region to give")
+        try:
+            block = Block(mmap.mmap(descriptors[0], size), sharing.CREATED.unpack(packet)[0])
+        finally:
+            os.close(descriptors[0])
+        weakref.finalize(block, _drop, self._socket, block.region).atexit = False
+        return block
+
+
+def _drop(connection: socket.socket, region: int) -> None:
+    with contextlib.suppress(OSError):
+        connection.send(sharing.COMMAND.pack(sharing.DROP, region))
+
+
+class Session:
+    """The regions of one connection to a server's private socket. Raises OSError if there is none."""
+
+    def __init__(self, grpc_socket: Path, seconds_left: float) -> None:
+        connection = _Connection(sharing.socket_beside(grpc_socket), min(seconds_left, _PATIENCE_SECONDS))
+        self._pool = Pool(connection.create, later)
+        self.token: bytes = connection.token
+        self.memory_limit: int = connection.memory_limit
+        self.is_open, self.close = connection.is_open, connection.close
+
+    def take(self, nbytes: int) -> tuple[Array, Block] | None:
+        """A region, or None if the stream must carry the bytes."""
+        try:
+            return self._pool.take(nbytes)
+        except OSError:
+            return None

@@ -1,0 +1,138 @@
+"""One Stream RPC, with the threads that write and read it."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+import grpc
+
+from ..protos import errors, framing
+from ..protos import lossd_pb2 as pb
+from ..protos.errors import LossdError, Unavailable
+from ..protos.tensors import Array
+
+_METHOD = "/lossd.v1.LossService/Stream"
+
+# gRPC balances streams, not the calls in them, and a draining server waits for its streams to end.
+_LIFETIME_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+
+
+class Receiver(Protocol):
+    """A call, as its stream sees it."""
+
+    def on_frame(self, frame: pb.ReplyFrame) -> list[Array]:
+        """Take the reply's frame, and return the arrays that chunks must fill."""
+
+    def on_reply(self) -> None:
+        """The reply is whole."""
+
+    def fail(self, error: LossdError) -> None: ...
+
+
+class Stream:
+    """Takes calls for a second, and ends once those are answered."""
+
+    def __init__(self, channel: grpc.Channel, address: str) -> None:
+        self._address = address
+        self._lock = threading.Lock()
+        self._retires = time.monotonic() + _LIFETIME_SECONDS
+        self._calls: dict[int, Receiver] = {}
+        self._assemblies: dict[int, framing.Assembly] = {}
+        self._failure: LossdError | None = None
+        # A frame with its chunked tensors, or the id of a call to cancel.
+        self._outgoing: queue.SimpleQueue[tuple[framing.Fields, list[Array]] | int] = queue.SimpleQueue()
+        replies: Iterator[bytes] = channel.stream_stream(_METHOD)(self._messages())
+        threading.Thread(target=self._read, args=[replies], name="lossd-reader", daemon=True).start()
+
+    def is_retired(self) -> bool:
+        return time.monotonic() > self._retires or self._failure is not None
+
+    def send(self, call: Receiver, frame: framing.Fields, chunked: list[Array]) -> LossdError | None:
+        """Returns the reason if the stream has ended."""
+        with self._lock:
+            if self._failure is None:
+                self._calls[frame["id"]] = call
+                self._outgoing.put((frame, chunked))
+            return self._failure
+
+    def cancel(self, call_id: int) -> None:
+        if self._calls.pop(call_id, None):
+            self._assemblies.pop(call_id, None)
+            self._outgoing.put(call_id)
+
+    def _messages(self) -> Iterator[bytes]:
+        """Runs on a thread of gRPC's. Whatever queued during the last write leaves in the next."""
+        outbox = framing.Outbox(pb.StreamRequest)
+        while outbox or not self._is_over():
+            cancels: list[int] = []
+            with contextlib.suppress(queue.Empty):
+                if not outbox:
+                    self._unpack(self._outgoing.get(timeout=self._patience()), outbox, cancels)
+                for _ in range(self._outgoing.qsize()):
+                    self._unpack(self._outgoing.get(), outbox, cancels)
+            if cancels:
+                yield pb.StreamRequest(cancels=cancels).SerializeToString()
+            if outbox:
+                yield outbox.take()[0]
+
+    def _patience(self) -> float:
+        return max(self._retires - time.monotonic(), _POLL_SECONDS)
+
+    @staticmethod
+    def _unpack(
+        item: tuple[framing.Fields, list[Array]] | int,
+        outbox: framing.Outbox[pb.StreamRequest],
+        cancels: list[int],
+    ) -> None:
+        if isinstance(item, int):
+            outbox.discard(item)
+            cancels.append(item)
+        else:
+            outbox.add(*item)
+
+    def _is_over(self) -> bool:
+        if self._calls or not self.is_retired():
+            return False
+        with self._lock:
+            if not self._calls and self._outgoing.empty():
+                self._failure = self._failure or Unavailable("the stream was retired.")
+            return self._failure is not None
+
+    def _read(self, replies: Iterator[bytes]) -> None:
+        failure: LossdError = Unavailable(f"lossd at {self._address} ended the stream.")
+        try:
+            for message in replies:
+                self._receive(message)
+        except grpc.RpcError as error:
+            failure = errors.from_rpc(error, self._address)
+        except Exception as error:
+            failure = LossdError(f"the reply from {self._address} could not be read: {error!r}")
+        with self._lock:
+            self._failure, calls, self._calls = failure, self._calls, {}
+        self._assemblies.clear()
+        for call in list(calls.values()):
+            call.fail(type(failure)(*failure.args))
+
+    def _receive(self, message: bytes) -> None:
+        envelope, chunk_id, chunk = framing.parse(pb.StreamResponse, message)
+        for frame in envelope.frames:
+            call_id = frame.id
+            if call := self._calls.get(call_id):
+                if awaited := call.on_frame(frame):
+                    self._assemblies[call_id] = framing.Assembly(awaited)
+                    continue
+                if frame.HasField("error") or frame.room:
+                    self._outgoing.put(call_id)  # stops chunks that the server would only drop
+                self._complete(call_id)
+        assembly = self._assemblies.get(chunk_id) if chunk else None
+        if assembly and assembly.feed(chunk):
+            self._assemblies.pop(chunk_id, None)
+            self._complete(chunk_id)
+
+    def _complete(self, call_id: int) -> None:
+        if call := self._calls.pop(call_id, None):
+            call.on_reply()
