@@ -1,0 +1,130 @@
+"""What the benchmarks share: servers, inputs, and timing that alternates between contenders."""
+
+import contextlib
+import json
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import joblib
+import ml_dtypes
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+ROUNDS = 7
+SECONDS_A_TURN = 0.4
+
+
+@contextlib.contextmanager
+def lossd_server(transport):
+    """A fresh server with default settings on "tcp" or "unix". Yields its address and process id."""
+    with tempfile.TemporaryDirectory() as folder:
+        listen = f"unix:{folder}/socket" if transport == "unix" else "127.0.0.1:0"
+        flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning"]
+        with subprocess.Popen([sys.executable, "-m", "lossd.cli", "serve", *flags], stdout=subprocess.PIPE) as process:
+            try:
+                yield json.loads(process.stdout.readline())["listen"], process.pid
+            finally:
+                process.terminate()
+
+
+def batch(shape, dtype="float32"):
+    """Logits with their classes on axis 1, and labels."""
+    rng = np.random.default_rng(0)
+    logits = (3 * rng.standard_normal(shape, np.float32)).astype(dtype)
+    return logits, rng.integers(shape[1], size=(shape[0], *shape[2:]))
+
+
+def as_torch(array):
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def lossd_caller(client, **options):
+    """Each row's loss and the gradient of their sum, which is the job that the Triton peer does."""
+
+    def call(logits, target):
+        out = client.cross_entropy(logits, target, reduction="none", **options)
+        return out.loss, out.grad
+
+    return call
+
+
+def torch_caller(loss_function=F.cross_entropy, **options):
+    def call(logits, target):
+        leaf = as_torch(logits).requires_grad_()
+        loss = loss_function(leaf, as_torch(target), reduction="none", **options)
+        loss.sum().backward()
+        return loss.detach(), leaf.grad
+
+    return call
+
+
+def check_equal(ours, theirs, tolerance=1e-4):
+    for mine, other in zip(ours, theirs):
+        other = other.float().numpy() if isinstance(other, torch.Tensor) else other
+        np.testing.assert_allclose(mine.astype(np.float32), other, rtol=tolerance, atol=tolerance / 10)
+
+
+def latency(call):
+    """The median seconds of calls made one after another for a turn."""
+    seconds, ends = [], time.perf_counter() + SECONDS_A_TURN
+    while len(seconds) < 2 or time.perf_counter() < ends:
+        started = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)
+
+
+def seconds_per_call(calls):
+    """The inverse of the throughput of one thread for each of `calls`."""
+
+    def work(call):
+        count = 0
+        while time.perf_counter() < started + 2 * SECONDS_A_TURN:
+            call()
+            count += 1
+        return count
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        started = time.perf_counter()
+        total = sum(pool.map(work, calls))
+        return (time.perf_counter() - started) / total
+
+
+def alternate(*measures, rounds=ROUNDS):
+    """Each measure's results over rounds in which they take turns, after one round to warm up."""
+    results = [[] for _ in measures]
+    for _ in range(1 + rounds):
+        for each, measure in zip(results, measures):
+            time.sleep(0.1)  # lets the last contender's spinning threads go to sleep
+            each.append(measure())
+    return [each[1:] for each in results]
+
+
+def print_heading(*columns):
+    cpu = [
+        line.partition(":")[2].strip()
+        for line in Path("/proc/cpuinfo").read_text().splitlines()
+        if "model name" in line
+    ]
+    print(f"\n{joblib.cpu_count()} cores of {cpu[0] if cpu else platform.machine()}, PyTorch {torch.__version__}\n")
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+
+
+def print_comparison(work, peer, ours, theirs):
+    ratios = [other / mine for mine, other in zip(ours, theirs)]
+    times = " | ".join(f"{1000 * statistics.median(seconds):.3g} ms" for seconds in (ours, theirs))
+    spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+    print(f"| {work} | {peer} | {times} | {statistics.median(ratios):.1f}× ({spread}) |", flush=True)
+
+
+def describe(shape):
+    return "×".join(map(str, shape))
