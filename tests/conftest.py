@@ -1,0 +1,34 @@
+import numpy as np
+import pytest
+from support.servers import Server
+
+from lossd.client import connect
+
+
+@pytest.fixture(scope="session")
+def tcp_server():
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def unix_server():
+    with Server(unix=True) as server:
+        yield server
+
+
+@pytest.fixture(params=["tcp", "unix"])
+def server(request):
+    """A shared server with default settings, on each transport."""
+    return request.getfixturevalue(f"{request.param}_server")
+
+
+@pytest.fixture
+def client(server):
+    with connect(server.address) as client:
+        yield client
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
