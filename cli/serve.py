@@ -47,9 +47,7 @@ def _option(name: str, doc: str, **details: Any) -> Any:
 
 def serve(
     listen: Annotated[str, _option("listen", "HOST:PORT or unix:PATH.")] = Settings.listen,
-    metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus, or 'off'.")] = str(
-        Settings.metrics
-    ),
+    metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus, or 'off'.")] = str(Settings.metrics),
     device: Annotated[Device, _option("device", "Where to compute.", case_sensitive=False)] = Device.AUTO,
     threads: Annotated[
         int | None, _option("threads", "Compute threads.", min=1, max=1024, show_default="the usable CPUs")
@@ -77,9 +75,7 @@ def serve(
     _log.setLevel(log_level.upper())
     exported = None if metrics.strip().lower() == "off" else metrics
     limits = {"threads": threads, "memory_limit": memory_limit}
-    settings = Settings(
-        listen, exported, drain_seconds=drain_seconds, **{k: v for k, v in limits.items() if v}
-    )
+    settings = Settings(listen, exported, drain_seconds=drain_seconds, **{k: v for k, v in limits.items() if v})
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
     try:
         asyncio.run(_serve(settings, private_to))

@@ -59,7 +59,7 @@ def copy_into(memory: Array, source: Array) -> Array:
         copy[...] = source
         return copy
     axis = next((axis for axis, size in enumerate(source.shape) if size >= 4 * parts), 0)
-    mine, *others = zip(np.array_split(copy, parts, axis), np.array_split(source, parts, axis), strict=True)
+    mine, *others = zip(np.array_split(copy, parts, axis), np.array_split(source, parts, axis))
     threads = [threading.Thread(target=np.copyto, args=pair) for pair in others]
     for thread in threads:
         thread.start()

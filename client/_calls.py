@@ -60,9 +60,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
 
         return self._compute(request, timeout)
 
-    def forward(
-        self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
-    ) -> Arrays:
+    def forward(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Arrays:
         """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
         return self._call_op(pb.METHOD_FORWARD, op, arguments, outputs, timeout)
 
@@ -77,26 +75,18 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         **arguments: Any,
     ) -> Arrays:
         """Gradients by input name: those in `gradients`, or by default all but the target's."""
-        return self._call_op(
-            pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, gradients, timeout
-        )
+        return self._call_op(pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, gradients, timeout)
 
-    def infer_shape(
-        self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
-    ) -> Specs:
+    def infer_shape(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Specs:
         """The Spec of each result of `forward`. Inputs are Specs, or tensors whose data stays here."""
 
         def request() -> pb.InferShapeRequest:
             inputs, attributes = self._sort(op, arguments, timeout)
             specs = {name: Spec(each.shape, each.dtype) for name, each in inputs.items()}
             options = encode_attributes(plain_attributes(attributes))
-            return pb.InferShapeRequest(
-                op=op, inputs=encode_specs(specs), attributes=options, outputs=names(outputs)
-            )
+            return pb.InferShapeRequest(op=op, inputs=encode_specs(specs), attributes=options, outputs=names(outputs))
 
-        specs: Specs = self._ask(
-            "InferShape", request, lambda reply: Results(decode_specs(reply.outputs)), timeout
-        )
+        specs: Specs = self._ask("InferShape", request, lambda reply: Results(decode_specs(reply.outputs)), timeout)
         return specs
 
     def list_ops(self, *, timeout: float | None = None) -> Ops:
@@ -130,9 +120,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
             if value is None:
                 continue
             # For a name that the op does not have, either choice gets the server's diagnosis.
-            elements = declared.get(
-                name, "numeric" if name == "grad_output" or hasattr(value, "shape") else None
-            )
+            elements = declared.get(name, "numeric" if name == "grad_output" or hasattr(value, "shape") else None)
             if elements:
                 inputs[name] = value if isinstance(value, Spec) else as_array(name, value, elements)
             else:
@@ -148,7 +136,5 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         """Make a call on the stream. The request is built here, so that its errors arrive as others do."""
 
     @abc.abstractmethod
-    def _ask(
-        self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None
-    ) -> Any:
+    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         """Make a unary call."""

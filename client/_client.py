@@ -77,8 +77,7 @@ class _Link:
     def declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
         if not self._declarations:
             self._declarations = {
-                op.name: {each.name: None for each in op.attributes}
-                | {each.name: each.elements for each in op.inputs}
+                op.name: {each.name: None for each in op.attributes} | {each.name: each.elements for each in op.inputs}
                 for op in self.ask("ListOps", pb.ListOpsRequest, lambda reply: reply.ops, timeout).result()
             }
         return self._declarations
@@ -161,9 +160,7 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
             _on_cancel(future, lambda: exchange.fail(Cancelled("the call was cancelled.")))
         return future
 
-    def _ask(
-        self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None
-    ) -> Any:
+    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         return self._link.ask(rpc, request, read, timeout)
 
 
@@ -188,12 +185,10 @@ class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
     def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
         return self._link.declarations(timeout)
 
-    def _compute(
-        self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None
-    ) -> Results[Array]:
+    def _compute(self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None) -> Results[Array]:
         if threading.current_thread().name.startswith("lossd-"):
             raise LossdError(
-                "a future's callback cannot wait for a call, whose answer its own thread would read. Use client.futures."
+                "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
             )
         header, arrays = request()
         outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
@@ -208,7 +203,5 @@ class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
             raise outcome
         return outcome
 
-    def _ask(
-        self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None
-    ) -> Any:
+    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         return self._link.ask(rpc, request, read, timeout).result()

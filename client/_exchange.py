@@ -30,9 +30,7 @@ _jitter = random.SystemRandom()  # leaves a training script's seeded sequence al
 class Exchange:
     """`deliver` gets the outcome once, on any thread."""
 
-    def __init__(
-        self, transport: Transport, header: bytes, timeout: float, deliver: Callable[[Outcome], None]
-    ) -> None:
+    def __init__(self, transport: Transport, header: bytes, timeout: float, deliver: Callable[[Outcome], None]) -> None:
         self._transport, self._timeout, self._deliver = transport, timeout, deliver
         self.deadline = time.monotonic() + timeout
         self._lock = threading.Lock()
@@ -107,7 +105,7 @@ class Exchange:
             self._reply = frame.room[:] or errors.from_frame(frame.error)
             return []
         slots, regions, awaited, results = result_slots(header), self._regions, [], {}
-        for slot, data, region in zip(slots, frame.data, frame.regions or [0] * len(slots), strict=True):
+        for slot, data, region in zip(slots, frame.data, frame.regions or [0] * len(slots)):
             if data or not slot.nbytes:
                 results[slot.name] = np.ndarray(slot.shape, slot.dtype, bytearray(data))
             elif self._done:
@@ -149,9 +147,7 @@ class Exchange:
         if self._refusal:
             self.fail(Overloaded(f"after trying for {self._timeout:g} s, {self._refusal}"))
         else:
-            self.fail(
-                DeadlineExceeded(f"no answer from {self._transport.address} within {self._timeout:g} s.")
-            )
+            self.fail(DeadlineExceeded(f"no answer from {self._transport.address} within {self._timeout:g} s."))
 
     def fail(self, error: LossdError) -> None:
         self._settle(error)

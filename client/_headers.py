@@ -43,19 +43,13 @@ def call_header(
         return _encode(method, op, specs, wanted, **plain_attributes(attributes))
     except (TypeError, UnicodeError):
         encode_attributes(plain_attributes(attributes))  # names the attribute, if one is the cause
-        raise InvalidArgument(
-            f"names must be strings; got the op {quoted(op)} with {quoted(wanted)}"
-        ) from None
+        raise InvalidArgument(f"names must be strings; got the op {quoted(op)} with {quoted(wanted)}") from None
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _encode(
-    method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any
-) -> bytes:
+def _encode(method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any) -> bytes:
     inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype in specs})
-    header = pb.CallHeader(
-        method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted
-    )
+    header = pb.CallHeader(method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted)
     return header.SerializeToString(deterministic=True)
 
 

@@ -45,7 +45,8 @@ class Stream:
         self._failure: LossdError | None = None
         # A frame with its chunked tensors, or the id of a call to cancel.
         self._outgoing: queue.SimpleQueue[tuple[framing.Fields, list[Array]] | int] = queue.SimpleQueue()
-        replies: Iterator[bytes] = channel.stream_stream(_METHOD)(self._messages())
+        open_stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+        replies = open_stream(self._messages())
         threading.Thread(target=self._read, args=[replies], name="lossd-reader", daemon=True).start()
 
     def is_retired(self) -> bool:

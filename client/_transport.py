@@ -21,6 +21,7 @@ from ._timers import later
 _GRPC_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),  # or the two channels would share one connection
+    ("grpc.enable_retries", 0),  # the SDK retries by itself
     ("grpc.max_receive_message_length", -1),
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -108,9 +109,7 @@ class Transport:
                 return
             expired = [call for call in self._pending if call.deadline <= now]
             self._alarm = math.inf
-            self._set_alarm(
-                min((call.deadline for call in self._pending if call.deadline > now), default=math.inf)
-            )
+            self._set_alarm(min((call.deadline for call in self._pending if call.deadline > now), default=math.inf))
         for call in expired:
             call.expire()
 

@@ -6,7 +6,7 @@ generated code reads it, and it lets the chunk be cut from the message without t
 
 import struct
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -61,7 +61,7 @@ def _chunks(arrays: Iterable[Array]) -> Iterator[Array]:
             flat = _bytes_of(array)
             yield from (flat[start : start + CHUNK_BYTES] for start in range(0, len(flat), CHUNK_BYTES))
         else:
-            pieces: Iterable[Any] = np.nditer(
+            pieces: Iterable[Any] = np.nditer(  # type: ignore[call-overload]  # the stubs misspell "contig"
                 array,
                 flags=["external_loop", "buffered"],
                 op_flags=[["readonly", "contig"]],
@@ -91,7 +91,7 @@ class Outbox(Generic[Envelope]):
     def __len__(self) -> int:
         return len(self._frames) + len(self._transfers)
 
-    def add(self, frame: Fields, chunked: list[Array]) -> None:
+    def add(self, frame: Fields, chunked: Sequence[Array]) -> None:
         if chunked:
             self._transfers[frame["id"]] = _Transfer(frame, _chunks(chunked), sum(a.nbytes for a in chunked))
         else:
@@ -103,15 +103,16 @@ class Outbox(Generic[Envelope]):
 
     def take(self) -> tuple[bytes, list[int]]:
         """The next message, and the ids of the calls that it holds the last of."""
-        envelope, ended, size = self._kind(), [], 0
+        frames, ended, size = [], [], 0
         for call_id, frame in self._frames.items():
-            envelope.frames.add(**frame)
+            frames.append(frame)
             ended.append(call_id)
             size += len(frame.get("header", b"")) + sum(map(len, frame.get("data", ())))
             if size >= CHUNK_BYTES:
                 break
         for call_id in ended:
             del self._frames[call_id]
+        envelope = self._kind(frames=frames)
         if not self._transfers:
             return envelope.SerializeToString(), ended
 

@@ -65,9 +65,7 @@ class Slot:
     def of(cls, name: str, spec: Spec) -> "Slot":
         shape = tuple(size for size in spec.shape if size is not None)
         if shape != spec.shape:
-            raise InvalidArgument(
-                f"{quoted(name)} has shape {spec.shape}, but only InferShape takes unknown sizes"
-            )
+            raise InvalidArgument(f"{quoted(name)} has shape {spec.shape}, but only InferShape takes unknown sizes")
         return cls(name, shape, spec.dtype, math.prod(shape) * spec.dtype.itemsize)
 
     def over(self, buffer: Any) -> Array:
@@ -86,9 +84,7 @@ class Slot:
 def encode_specs(specs: Mapping[str, Spec]) -> list[pb.TensorSpec]:
     for name, spec in specs.items():
         if spec.dtype not in _CODES:
-            raise InvalidArgument(
-                f"{quoted(name)} has type {spec.dtype}, but must be a float, integer or bool"
-            )
+            raise InvalidArgument(f"{quoted(name)} has type {spec.dtype}, but must be a float, integer or bool")
     return [
         pb.TensorSpec(name=name, dtype=_CODES[spec.dtype], shape=[-1 if n is None else n for n in spec.shape])
         for name, spec in specs.items()

@@ -3,11 +3,9 @@
 import logging
 from collections.abc import Hashable, Sequence
 
-import numpy as np
-
 from ..protos.errors import LossdError
-from .kernels import Backend
-from .task import Step, Task
+from .kernels import Backend, Launch
+from .task import Task
 
 _log = logging.getLogger(__name__)
 
@@ -20,36 +18,36 @@ def as_failure(error: Exception) -> LossdError:
     return LossdError(f"the server failed with {type(error).__name__}; its log has the details.")
 
 
-@np.errstate(all="ignore")  # NaN and inf are results
 def run_batch(backend: Backend, batch: Sequence[tuple[Task, int]]) -> tuple[int, dict[int, LossdError]]:
     """Return the number of rows, and the failures by their place in the batch."""
     failures: dict[int, LossdError] = {}
-    groups: dict[Hashable, dict[int, Step]] = {}
+    groups: dict[Hashable, dict[int, Launch]] = {}
     rows = 0
     for place, (task, index) in enumerate(batch):
         try:
-            step = task.step(index)
-            groups.setdefault(step.launch.key() if len(batch) > 1 else None, {})[place] = step
-            rows += step.rows
+            launch = task.launch(index)
+            groups.setdefault(launch.key() if len(batch) > 1 else None, {})[place] = launch
+            rows += launch.rows
         except Exception as error:
             failures[place] = as_failure(error)
 
-    for steps in groups.values():
-        joined = len(steps) > 1 and _run_joined(backend, steps)
-        for place, step in steps.items():
+    for launches in groups.values():
+        joined = len(launches) > 1 and _run_joined(backend, list(launches.values()))
+        for place, launch in launches.items():
+            task, index = batch[place]
             try:
                 if not joined:
-                    backend.run([step.launch])
-                step.then()
+                    backend.run([launch])
+                task.collect(index, launch)
             except Exception as error:
                 failures[place] = as_failure(error)
     return rows, failures
 
 
-def _run_joined(backend: Backend, steps: dict[int, Step]) -> bool:
+def _run_joined(backend: Backend, launches: list[Launch]) -> bool:
     try:
-        backend.run([step.launch for step in steps.values()])
+        backend.run(launches)
     except Exception:
-        _log.warning("a batch of %d failed, so its requests run one at a time", len(steps), exc_info=True)
+        _log.warning("a batch of %d failed, so its requests run one at a time", len(launches), exc_info=True)
         return False
     return True

@@ -3,10 +3,11 @@
 check shapes → admit → (the handler receives tensors) → check values → queue → answer → close
 """
 
+import abc
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +20,6 @@ from .admission import Budget
 from .batches import as_failure
 from .kernels import Backend
 from .metrics import Metrics
-from .ops.declaration import Arguments
 from .plans import Plan, judge
 from .scheduler import Job, Scheduler
 from .task import Task
@@ -38,35 +38,38 @@ class Engine:
     metrics: Metrics
 
     def allocate(self, slot: Slot) -> Array:
-        return (
-            np.empty(slot.shape, slot.dtype)
-            if slot.nbytes < LARGE_BYTES
-            else slot.over(self.pool.take(slot.nbytes)[0])
-        )
+        if slot.nbytes < LARGE_BYTES:
+            return np.empty(slot.shape, slot.dtype)
+        return slot.over(self.pool.take(slot.nbytes)[0])
 
 
-class Call:
-    """Lives on the event loop. `answer` is called once, and whoever gets it calls `close` after replying."""
+class Call(abc.ABC):
+    """Lives on the event loop. Tensors are listed in the order of its plan."""
 
-    def __init__(
-        self, engine: Engine, header: bytes, timeout: float | None, answer: Callable[["Call"], None]
-    ) -> None:
-        self._engine, self._answer = engine, answer
+    results: Sequence[Array] = ()
+    error: LossdError | None = None
+    counted = True  # in the metrics
+    _reserved = 0
+    _job: Job | None = None
+    _queue_seconds = _compute_seconds = 0.0
+    _checking = _answered = False
+
+    def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
+        self._engine = engine
         self._arrived = time.monotonic()
         self._deadline = math.inf if timeout is None else self._arrived + timeout
         self._verdict = judge(header, engine.backend)
-        self._reserved = 0
-        self._job: Job | None = None
-        self._timing = (0.0, 0.0)
-        self._checking = self._answered = False
-        self.results: list[Array] = []
-        self.error: LossdError | None = None
 
-    @property
-    def plan(self) -> Plan:
+    @abc.abstractmethod
+    def answer(self) -> None:
+        """Called once, with `error` or `results` set. Send the reply, and then call `close`."""
+
+    def check(self) -> Plan:
+        """The header's plan, which `plan` then holds. Raises InvalidArgument if there is none."""
         if isinstance(self._verdict.plan, str):
             raise InvalidArgument(self._verdict.plan)
-        return self._verdict.plan
+        self.plan = self._verdict.plan
+        return self.plan
 
     def admit(self, tensor_bytes: int) -> None:
         """Reserve what the call's tensors take in the way that they travel, and its scratch."""
@@ -74,11 +77,10 @@ class Call:
         self._engine.budget.reserve(nbytes)
         self._reserved = nbytes
 
-    def start(self, inputs: Sequence[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
+    def start(self, inputs: list[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
         """Compute `results`. `exposed` lists integer inputs that the caller can still write to."""
         self.results = results
-        labels = sum(array.nbytes for array in inputs if array.dtype.kind in "iu")
-        if labels <= _MOST_BYTES_CHECKED_ON_LOOP:
+        if self.plan.integer_bytes <= _MOST_BYTES_CHECKED_ON_LOOP:
             self._submit(self._make_task(inputs, exposed))
         else:
             self._checking = True
@@ -90,50 +92,43 @@ class Call:
         self.error = self.error or as_failure(error)
         if self._job:
             self._engine.scheduler.cancel(self._job, self.error)
-        elif not self._checking:
-            self._finish()
+        elif not self._checking and not self._answered:
+            self._answered = True
+            self.answer()
 
-    def close(self, *, counted: bool = True) -> None:
+    def close(self) -> None:
+        metrics, verdict = self._engine.metrics, self._verdict
         self._engine.budget.release(self._reserved)
-        self.results = []
-        if counted:
-            self._engine.metrics.count(self._verdict.rpc, self._verdict.op, self.error)
-        if counted and not self.error:
-            self._engine.metrics.time(self._verdict.op, time.monotonic() - self._arrived, *self._timing)
+        self.results = ()
+        if self.counted:
+            metrics.count(verdict.rpc, verdict.op, self.error)
+        if self.counted and not self.error:
+            metrics.time(verdict.op, time.monotonic() - self._arrived, self._queue_seconds, self._compute_seconds)
 
-    @np.errstate(all="ignore")
-    def _make_task(self, inputs: Sequence[Array], exposed: Sequence[int]) -> Task | LossdError:
+    def _make_task(self, inputs: list[Array], exposed: Sequence[int]) -> Task | LossdError:
         plan = self.plan
-        op = plan.signature.op
         try:
-            arrays = {slot.name: array for slot, array in zip(plan.inputs, inputs, strict=True)}
+            arrays = dict(zip(plan.signature.inputs, inputs))
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:
                 arrays[plan.inputs[index].name] = inputs[index].copy()
-            results = {slot.name: array for slot, array in zip(plan.results, self.results, strict=True)}
-            return op.task(Arguments(plan.signature.attributes, arrays, results, self._engine.backend))
+            return plan.program.task(arrays, dict(zip(plan.signature.results, self.results)))
         except InvalidArgument as error:
-            return InvalidArgument(f"{op.name}: {error}")
+            return InvalidArgument(f"{plan.signature.op.name}: {error}")
         except Exception as error:
             return as_failure(error)
 
     def _submit(self, task: Task | LossdError) -> None:
         self._checking = False
-        if isinstance(task, LossdError):
+        if self.error:
+            self.fail(self.error)
+        elif isinstance(task, LossdError):
             self.fail(task)
-        elif self.error:
-            self._finish()
         else:
             self._job = Job(task, self._deadline, self._on_done)
             self._engine.scheduler.submit(self._job)
 
     def _on_done(self, job: Job) -> None:
-        started = job.queued if job.started is None else job.started
-        self._timing = started - job.queued, job.ended - started
-        self.error, self._job = self.error or job.error, None
-        self._finish()
-
-    def _finish(self) -> None:
-        if not self._answered:
-            self._answered = True
-            self._answer(self)
+        self._queue_seconds, self._compute_seconds = job.started - job.queued, job.ended - job.started
+        self.error, self._job, self._answered = self.error or job.error, None, True
+        self.answer()

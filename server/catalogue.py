@@ -13,10 +13,7 @@ def describe_ops() -> list[pb.OpInfo]:
             doc=op.doc,
             inputs=map(_describe_input, op.inputs),
             attributes=map(_describe_attribute, op.attributes),
-            outputs=[
-                pb.OpInfo.Output(name=each.name, doc=each.doc, on_request=each.on_request)
-                for each in op.outputs
-            ],
+            outputs=[pb.OpInfo.Output(name=each.name, doc=each.doc, on_request=each.on_request) for each in op.outputs],
         )
         for op in OPS.values()
     ]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import warnings
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
@@ -51,10 +52,14 @@ def _warm_backend(settings: Settings) -> Backend:
 @contextlib.asynccontextmanager
 async def running(settings: Settings) -> AsyncIterator[Addresses]:
     """A server that is ready inside the block. Leaving it lets the calls in flight finish."""
-    metrics, budget, regions = Metrics(), Budget(settings.memory_limit), Regions(settings.memory_limit)
-    metrics.in_flight_bytes.set_function(lambda: budget.in_flight)
-    metrics.memory_limit_bytes.set(budget.limit)
-    metrics.shared_regions.set_function(regions.count)
+    warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NaN and inf are results
+    budget, regions = Budget(settings.memory_limit), Regions(settings.memory_limit)
+    gauges = {
+        "in_flight_bytes": ("Memory that admitted calls hold.", lambda: budget.in_flight),
+        "memory_limit_bytes": ("The most that admitted calls may hold.", lambda: budget.limit),
+        "shared_regions": ("Shared memory regions that clients hold.", regions.count),
+    }
+    metrics = Metrics(gauges)
 
     server, service, status = (
         grpc.aio.server(options=_GRPC_OPTIONS),
@@ -63,21 +68,15 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
     )
     server.add_generic_rpc_handlers([service.handler()])
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    reflection.enable_server_reflection(
-        [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
+    reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    async def report(state: health_pb2.HealthCheckResponse.ServingStatus) -> None:
+    async def report(state: int) -> None:
         for name in health.OVERALL_HEALTH, SERVICE.full_name:
             await status.set(name, state)
 
     async with contextlib.AsyncExitStack() as stack:
         address = listen(server, settings.listen)
-        exported = (
-            stack.enter_context(export_metrics(metrics.registry, settings.metrics))
-            if settings.metrics
-            else None
-        )
+        exported = stack.enter_context(export_metrics(metrics, settings.metrics)) if settings.metrics else None
         if (path := unix_path(address)) and hasattr(os, "memfd_create"):
             await stack.enter_async_context(regions.serve(sharing.socket_beside(path)))
         await report(health_pb2.HealthCheckResponse.NOT_SERVING)
@@ -97,9 +96,7 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
             )
         )
         await report(health_pb2.HealthCheckResponse.SERVING)
-        _log.info(
-            "computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit)
-        )
+        _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))
         yield Addresses(address, exported)
 
         _log.info("draining for up to %g seconds", settings.drain_seconds)

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import grpc
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.registry import Collector
 
 from ..protos.addresses import grpc_target, unix_path
 from ..protos.errors import quoted
@@ -23,9 +24,7 @@ def _opening(address: str, flag: str) -> Iterator[None]:
         yield
     except (OSError, RuntimeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise StartupError(
-            f"cannot listen on {address}: {reason}. Choose another address with {flag}."
-        ) from None
+        raise StartupError(f"cannot listen on {address}: {reason}. Choose another address with {flag}.") from None
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -63,7 +62,10 @@ def _check_unused(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def export_metrics(registry: CollectorRegistry, address: str) -> Iterator[str]:
+def export_metrics(metrics: Collector, address: str) -> Iterator[str]:
+    registry = CollectorRegistry()
+    registry.register(metrics)
+    ProcessCollector(registry=registry)
     host, port = _host_and_port(address)
     with _opening(address, "--metrics"):
         server, _ = start_http_server(port, host.strip("[]"), registry)

@@ -1,62 +1,86 @@
-"""Prometheus metrics. Every label's value comes from a fixed set, never from a caller."""
+"""Prometheus metrics. Every label's value comes from a fixed set, never from a caller.
 
-import functools
+prometheus_client's own counters and histograms would cost a small call a tenth of its time, so updates are
+plain additions here, and the library formats them when they are scraped.
+"""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from ..protos.errors import InvalidArgument, LossdError, Overloaded, TooLarge
 
-_SECONDS = [
-    *[float(f"{digits}e{power}") for power in range(-5, 0) for digits in (5, 7, 10, 15, 20, 30)],
-    *[5, 10, 30, 60],
-]
-_REFUSALS = (InvalidArgument, TooLarge, Overloaded)
+_SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (5, 7, 10, 15, 20, 30)]
+_REFUSALS = InvalidArgument, TooLarge, Overloaded
+_PHASES = {
+    "request": "From a successful call's header to the last of its reply.",
+    "queue": "From when a successful call is checked to the start of its work.",
+    "compute": "From the start of a successful call's work to its end.",
+}
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+class _Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds, self._counts, self._sum = bounds, [0] * (len(bounds) + 1), 0.0
 
-        def histogram(name: str, doc: str, buckets: list[float], *labels: str) -> Histogram:
-            return Histogram(f"lossd_{name}", doc, labels, buckets=buckets, registry=registry)
+    def observe(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
 
-        def seconds(name: str, doc: str) -> "functools._lru_cache_wrapper[Histogram]":
-            return functools.cache(histogram(f"{name}_seconds", doc, _SECONDS, "op").labels)
+    def add_to(self, family: HistogramMetricFamily, *labels: str) -> HistogramMetricFamily:
+        bounds = [*map(floatToGoString, self._bounds), "+Inf"]
+        family.add_metric(labels, list(zip(bounds, itertools.accumulate(self._counts))), self._sum)
+        return family
 
-        requests = Counter("lossd_requests", "Calls that ended.", ["rpc", "op", "code"], registry=registry)
-        # Looking a series up by its labels costs more than updating it.
-        self._requests = functools.cache(requests.labels)
-        self._total = seconds("request", "From a successful call's header to the last of its reply.")
-        self._queue = seconds("queue", "From a successful call's last input byte to the start of its work.")
-        self._compute = seconds("compute", "From the start of a successful call's work to its end.")
-        self._batch_requests = histogram("batch_requests", "Requests in a batch.", [2**k for k in range(10)])
-        self._batch_rows = histogram("batch_rows", "Positions in a batch.", [2**k for k in range(18)])
-        self._refusals = Counter(
-            "lossd_refusals", "Calls that were turned away.", ["reason"], registry=registry
-        )
-        for kind in _REFUSALS:
-            self._refusals.labels(kind.reason.lower())
-        self.in_flight_bytes = Gauge(
-            "lossd_in_flight_bytes", "Memory that admitted calls hold.", registry=registry
-        )
-        self.memory_limit_bytes = Gauge(
-            "lossd_memory_limit_bytes", "The most that they may.", registry=registry
-        )
-        self.shared_regions = Gauge(
-            "lossd_shared_regions", "Shared memory regions of clients.", registry=registry
-        )
+
+class Metrics(Collector):
+    """`gauges` maps a name to its description and to the function that reads it."""
+
+    def __init__(self, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
+        self._gauges = gauges
+        self._requests: Counter[tuple[str, str, str]] = Counter()
+        self._refusals = dict.fromkeys(_REFUSALS, 0)
+        self._seconds: dict[str, list[_Histogram]] = defaultdict(lambda: [_Histogram(_SECONDS) for _ in _PHASES])
+        self._batch_requests = _Histogram([2**k for k in range(10)])
+        self._batch_rows = _Histogram([2**k for k in range(18)])
 
     def count(self, rpc: str, op: str, error: LossdError | None) -> None:
-        self._requests(rpc, op, error.code.name if error else "OK").inc()
+        """For the event loop only, as is `time`."""
+        self._requests[rpc, op, error.code.name if error else "OK"] += 1
         if isinstance(error, _REFUSALS):
-            self._refusals.labels(error.reason.lower()).inc()
+            self._refusals[type(error)] += 1
 
-    def time(self, op: str, total: float, queue: float, compute: float) -> None:
-        self._total(op).observe(total)
-        self._queue(op).observe(queue)
-        self._compute(op).observe(compute)
+    def time(self, op: str, request: float, queue: float, compute: float) -> None:
+        of_request, of_queue, of_compute = self._seconds[op]
+        of_request.observe(request)
+        of_queue.observe(queue)
+        of_compute.observe(compute)
 
     def batch(self, requests: int, rows: int) -> None:
+        """For one thread at a time."""
         self._batch_requests.observe(requests)
         self._batch_rows.observe(rows)
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("lossd_requests", "Calls that ended.", labels=["rpc", "op", "code"])
+        for labels, count in dict(self._requests).items():
+            requests.add_metric(labels, count)
+        yield requests
+        refusals = CounterMetricFamily("lossd_refusals", "Calls that were turned away.", labels=["reason"])
+        for kind, count in self._refusals.items():
+            refusals.add_metric([kind.reason.lower()], count)
+        yield refusals
+        for index, (phase, doc) in enumerate(_PHASES.items()):
+            seconds = HistogramMetricFamily(f"lossd_{phase}_seconds", doc, labels=["op"])
+            for op, histograms in dict(self._seconds).items():
+                histograms[index].add_to(seconds, op)
+            yield seconds
+        yield self._batch_requests.add_to(HistogramMetricFamily("lossd_batch_requests", "Requests in a batch."))
+        yield self._batch_rows.add_to(HistogramMetricFamily("lossd_batch_rows", "Positions in a batch."))
+        for name, (doc, read) in self._gauges.items():
+            yield GaugeMetricFamily(f"lossd_{name}", doc, read())

@@ -7,9 +7,11 @@ from google.protobuf.message import DecodeError
 
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import InvalidArgument
+from ..protos.framing import LARGE_BYTES
 from ..protos.tensors import Slot, encode_specs
 from .kernels import Backend
 from .ops import OPS
+from .ops.declaration import Program
 from .signatures import Signature, check
 
 _LONGEST_HEADER = 256 * 1024
@@ -26,10 +28,14 @@ _RPCS = {
 @dataclass(frozen=True, slots=True)
 class Plan:
     signature: Signature
+    program: Program
     inputs: tuple[Slot, ...]
     results: tuple[Slot, ...]
     overwrites: tuple[int | None, ...]  # for each result, the input that it may be written over
+    inline_sizes: list[int] | None  # of the inputs, if the results are small enough to go in a frame
     input_bytes: int
+    integer_bytes: int  # among the inputs
+    result_bytes: int
     scratch_bytes: int
     reply_header: bytes
 
@@ -49,9 +55,7 @@ def op_label(name: str) -> str:
 
 def judge(header: bytes, backend: Backend) -> Verdict:
     if len(header) > _LONGEST_HEADER:
-        problem = (
-            f"the call's names and options take {len(header)} bytes, but the limit is {_LONGEST_HEADER}."
-        )
+        problem = f"the call's names and options take {len(header)} bytes, but the limit is {_LONGEST_HEADER}."
         return Verdict("Stream", "unknown", problem)
     return (_remembered if len(header) <= _LONGEST_REMEMBERED else _judge)(header, backend)
 
@@ -75,18 +79,18 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
     op, order = signature.op, list(signature.inputs)
     inputs = tuple(Slot.of(name, spec) for name, spec in signature.inputs.items())
     results = tuple(Slot.of(name, spec) for name, spec in signature.results.items())
-    overwrites = tuple(
-        order.index(op.in_place[each.name]) if each.name in op.in_place else None for each in results
-    )
-    scratch_bytes = _CALL_BYTES + op.scratch_bytes(signature.inputs, signature.attributes, backend)
+    program = op.prepare(signature.inputs, signature.attributes, signature.results.keys(), backend)
     named = {signature.names[name]: spec for name, spec in signature.results.items()}
-    reply_header = pb.ReplyHeader(results=encode_specs(named)).SerializeToString()
     return Plan(
         signature,
+        program,
         inputs,
         results,
-        overwrites,
-        sum(each.nbytes for each in inputs),
-        scratch_bytes,
-        reply_header,
+        overwrites=tuple(order.index(op.in_place[slot.name]) if slot.name in op.in_place else None for slot in results),
+        inline_sizes=[slot.nbytes for slot in inputs] if all(slot.nbytes < LARGE_BYTES for slot in results) else None,
+        input_bytes=sum(slot.nbytes for slot in inputs),
+        integer_bytes=sum(slot.nbytes for slot in inputs if slot.dtype.kind in "iu"),
+        result_bytes=sum(slot.nbytes for slot in results),
+        scratch_bytes=_CALL_BYTES + program.scratch_bytes,
+        reply_header=pb.ReplyHeader(results=encode_specs(named)).SerializeToString(),
     )

@@ -49,12 +49,10 @@ class WorkQueue(Generic[Item]):
         return [(item, slices[0])]
 
     def take_small(self) -> list[tuple[Item, int]]:
-        batch, room = [], self._batch_cost
-        for item, cost in self._small.items():
-            if cost > room:
-                break
+        batch, total = [], 0
+        while self._small and total + next(iter(self._small.values())) <= self._batch_cost:
+            item, cost = self._small.popitem(False)
             batch.append((item, 0))
-            room -= cost
-        for item, _ in batch:
-            self.remove(item)
+            total += cost
+        self.small_cost -= total
         return batch

@@ -37,9 +37,7 @@ class Regions:
             raise Unavailable("the call's shared memory session has ended.")
         memory = self._sessions[token].get(region)
         if memory is None or len(memory) < slot.nbytes:
-            raise InvalidArgument(
-                f"{slot.name} needs {slot.nbytes} bytes, which region {region} does not have."
-            )
+            raise InvalidArgument(f"{slot.name} needs {slot.nbytes} bytes, which region {region} does not have.")
         return slot.over(memoryview(memory))
 
     @contextlib.asynccontextmanager
@@ -89,16 +87,10 @@ class Regions:
 
     def _hand_over(self, connection: socket.socket, regions: dict[int, mmap.mmap], size: int) -> bool:
         # Clients round sizes up, at most to the double.
-        if (
-            not 0 < size <= 2 * self._memory_limit
-            or len(regions) >= _MOST_FOR_A_CLIENT
-            or self.count() >= self._most
-        ):
+        if not 0 < size <= 2 * self._memory_limit or len(regions) >= _MOST_FOR_A_CLIENT or self.count() >= self._most:
             return False
         region = next(self._ids)
-        with open(
-            os.memfd_create("lossd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0
-        ) as file:
+        with os.fdopen(os.memfd_create("lossd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0) as file:
             file.truncate(size)
             # A client that could shrink the region could kill the server with SIGBUS.
             fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)

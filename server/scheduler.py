@@ -1,6 +1,7 @@
 """Feeds the back end: take a batch from the queue, run it, deliver what it completes."""
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -22,7 +23,7 @@ class Job:
     done: Callable[["Job"], None]  # called once, on the event loop, when no thread uses the task's arrays
     error: LossdError | None = None
     queued: float = 0.0
-    started: float | None = None
+    started: float = math.inf
     ended: float = 0.0
     running: int = 0  # slices
 
@@ -37,15 +38,14 @@ class Scheduler:
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._dispatch_due = self._closed = False
-        self._threads = [
-            threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)
-        ]
+        self._threads = [threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)]
         for thread in self._threads:
             thread.start()
 
     def submit(self, job: Job) -> None:
-        job.queued = job.ended = time.monotonic()
+        job.queued = time.monotonic()
         if not job.task.slices:
+            job.started = job.ended = job.queued
             self._deliver([job])
             return
         with self._lock:
@@ -97,7 +97,7 @@ class Scheduler:
             job.running += 1
             if now > job.deadline:
                 self._fail(job, DeadlineExceeded("the call's deadline passed while it was queued."))
-            elif job.started is None:
+            elif now < job.started:
                 job.started = now
         return batch
 
@@ -105,10 +105,10 @@ class Scheduler:
         """Run a claimed batch, and return the jobs that it ends."""
         live = [(job, index) for job, index in batch if job.error is None]
         rows, failures = run_batch(self._backend, [(job.task, index) for job, index in live])
-        if live:
-            self._on_batch(len(live), rows)
         now = time.monotonic()
         with self._lock:
+            if live:
+                self._on_batch(len(live), rows)
             for place, error in failures.items():
                 self._fail(live[place][0], error)
             for job, _ in batch:

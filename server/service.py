@@ -27,6 +27,15 @@ SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 _UNARY_COPIES = 4  # of each tensor, between gRPC's buffers, protobuf's and ours
 
 
+class _UnaryCall(Call):
+    def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
+        super().__init__(engine, header, timeout)
+        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def answer(self) -> None:
+        self.answered.set_result(None)
+
+
 class LossService:
     """Calls that come before `open` wait for it, so that none sees a server that is still warming up."""
 
@@ -69,25 +78,17 @@ class LossService:
         )
         upstream = [(GRAD_OUTPUT, request.grad_output)] if request.HasField("grad_output") else []
         response = pb.BackwardResponse()
-        await self._compute(
-            header, [*request.inputs.items(), *upstream], response.gradients.__getitem__, context
-        )
+        await self._compute(header, [*request.inputs.items(), *upstream], response.gradients.__getitem__, context)
         return response
 
-    async def _cross_entropy(
-        self, request: pb.CrossEntropyRequest, context: Context
-    ) -> pb.CrossEntropyResponse:
-        given = {
-            "input" if field.name == "logits" else field.name: value for field, value in request.ListFields()
-        }
+    async def _cross_entropy(self, request: pb.CrossEntropyRequest, context: Context) -> pb.CrossEntropyResponse:
+        given = {"input" if field.name == "logits" else field.name: value for field, value in request.ListFields()}
         wanted = given.pop("outputs", ())
         tensors = [(name, value) for name, value in given.items() if isinstance(value, pb.Tensor)]
         attributes = encode_attributes(
             {name: value for name, value in given.items() if not isinstance(value, pb.Tensor)}
         )
-        header = pb.CallHeader(
-            method=pb.METHOD_CROSS_ENTROPY, op="cross_entropy", attributes=attributes, wanted=wanted
-        )
+        header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op="cross_entropy", attributes=attributes, wanted=wanted)
         response = pb.CrossEntropyResponse()
         await self._compute(header, tensors, lambda name: getattr(response, name), context)
         return response
@@ -106,21 +107,15 @@ class LossService:
             header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
             tensors.append(tensor)
         as_values = any(tensor.values for tensor in tensors)
-        answered: asyncio.Future[Call] = asyncio.get_running_loop().create_future()
-        call = Call(
-            engine,
-            header.SerializeToString(deterministic=True),
-            context.time_remaining(),
-            answered.set_result,
-        )
+        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining())
         try:
-            plan = call.plan
-            call.admit(_UNARY_COPIES * sum(slot.nbytes for slot in plan.inputs + plan.results))
-            arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs, strict=True)]
+            plan = call.check()
+            call.admit(_UNARY_COPIES * (plan.input_bytes + plan.result_bytes))
+            arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs)]
             call.start(arrays, [engine.allocate(slot) for slot in plan.results])
-            await asyncio.shield(answered)
+            await asyncio.shield(call.answered)
             if not call.error:
-                for name, array in zip(plan.signature.names.values(), call.results, strict=True):
+                for name, array in zip(plan.signature.names.values(), call.results):
                     encode_tensor(array, field_for(name), as_values=as_values)
         except asyncio.CancelledError:
             expired = context.time_remaining() == 0
@@ -129,7 +124,7 @@ class LossService:
         except Exception as error:
             call.fail(error)
         finally:
-            answered.add_done_callback(lambda _: call.close())
+            call.answered.add_done_callback(lambda _: call.close())
         if call.error:
             await context.abort_with_status(errors.to_status(call.error))
 

@@ -1,7 +1,7 @@
 """What a back end supplies: an array namespace, a way to run a batch, and the loops written by hand."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -22,7 +22,8 @@ class Launch:
     options: Hashable
     reads: dict[str, NDArray[Any]]
     writes: dict[str, NDArray[Any]]
-    shared: dict[str, NDArray[Any]] = field(default_factory=dict)
+    shared: dict[str, NDArray[Any]]
+    rows: int  # as the op counts them, for the metrics
 
     def key(self) -> Hashable:
         return (
@@ -41,7 +42,7 @@ class SoftmaxOptions(NamedTuple):
     logit_scale: float = 1.0
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     name: str
     xp: ModuleType
     workers: int  # threads that may be in `run` at once

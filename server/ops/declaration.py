@@ -1,10 +1,10 @@
 """The parts of an op's declaration, from which validation, InferShape, ListOps and admission derive."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from ..kernels import Backend
 from ..task import Task
 
 Specs: TypeAlias = Mapping[str, Spec]
+Arrays: TypeAlias = Mapping[str, Array]
 Attributes: TypeAlias = Mapping[str, Any]
 
 GRAD_OUTPUT = "grad_output"
@@ -58,8 +59,9 @@ def one_of(*choices: str) -> Domain:
 
 def number(words: str, allows: Callable[[float], bool]) -> Domain:
     def clean(value: Value) -> float | None:
-        is_number = isinstance(value, int | float) and not isinstance(value, bool)
-        return float(value) if is_number and math.isfinite(value) and allows(value) else None
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            return None
+        return float(value) if math.isfinite(value) and allows(value) else None
 
     return Domain(words, clean)
 
@@ -93,13 +95,13 @@ class Output:
     on_request: bool = False
 
 
-class Arguments(NamedTuple):
-    """A call whose shapes are right. `results` holds an array to fill for each result that is wanted."""
+class Program(Protocol):
+    """What an op works out once for all calls with the same shapes, types and attributes."""
 
-    attributes: Attributes
-    inputs: Mapping[str, Array]
-    results: Mapping[str, Array]
-    backend: Backend
+    scratch_bytes: int  # a bound on what a task needs beside its inputs and results
+
+    def task(self, inputs: Arrays, results: Arrays) -> Task:
+        """Check the inputs' values, and say how to fill the results."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,11 +119,8 @@ class Op:
     or attribute that is missing or wrong in itself is then absent from its mapping.
     """
 
-    task: Callable[[Arguments], Task]
-    """Checks the inputs' values, and says how to compute the outputs and gradients that are wanted."""
-
-    scratch_bytes: Callable[[Specs, Attributes, Backend], int]
-    """A bound on the memory that the task needs beside its inputs and results."""
+    prepare: Callable[[Specs, Attributes, Collection[str], Backend], Program]
+    """For a call without problems, given the names of the outputs and gradients that it wants."""
 
     in_place: Mapping[str, str] = field(default_factory=dict)
     """Results that may be written over an input of the same shape and type."""
@@ -129,11 +128,9 @@ class Op:
 
 def agree(first: Shape, second: Shape) -> bool:
     """Whether two shapes can be the same, once their unknown sizes are known."""
-    return len(first) == len(second) and all(
-        a is None or b is None or a == b for a, b in zip(first, second, strict=True)
-    )
+    return len(first) == len(second) and all(a is None or b is None or a == b for a, b in zip(first, second))
 
 
 def merged(first: Shape, second: Shape) -> Shape:
     """What two shapes that agree tell together."""
-    return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
+    return tuple(b if a is None else a for a, b in zip(first, second))

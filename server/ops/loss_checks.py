@@ -21,9 +21,7 @@ def loss_shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> S
         problems.append(f"denominator replaces the mean's divisor, but reduction is {reduction!r}.")
     target = inputs.get("target")
     if target and target.dtype in FLOATS and attributes.get("ignore_index", -1) >= 0:
-        problems.append(
-            f"ignore_index is {attributes['ignore_index']}, but probabilities have no label to ignore."
-        )
+        problems.append(f"ignore_index is {attributes['ignore_index']}, but probabilities have no label to ignore.")
     if "input" not in inputs or "axis" not in attributes:
         return {}
     shape = inputs["input"].shape
@@ -91,15 +89,15 @@ def _check_target(target: Spec, shape: Shape, axis: int, problems: list[str]) ->
 
 def weigh_labels(labels: Array, classes: int, ignore_index: int, weight: Array | None) -> float:
     """Check that every label is a class or `ignore_index`, and return the counted ones' total weight."""
-    flat, totals = labels.reshape(-1), []
+    flat, total = labels.ravel(), 0.0
     for start in range(0, len(flat), _LABELS_AT_ONCE):
         block = counted = flat[start : start + _LABELS_AT_ONCE]
         if 0 <= ignore_index < classes or not _are_classes(block, classes):
             counted = block[block != ignore_index]
             if len(counted) and not _are_classes(counted, classes):
                 raise _out_of_range(labels, start, classes, ignore_index)
-        totals.append(len(counted) if weight is None else weight[counted].sum(dtype=np.float64))
-    return float(sum(totals))
+        total += len(counted) if weight is None else float(weight[counted].sum(dtype=np.float64))
+    return total
 
 
 def _are_classes(labels: Array, classes: int) -> bool:
@@ -111,9 +109,7 @@ def _out_of_range(labels: Array, start: int, classes: int, ignore_index: int) ->
     block = labels.reshape(-1)[start : start + _LABELS_AT_ONCE]
     index = start + int(np.argmax(((block < 0) | (block >= classes)) & (block != ignore_index)))
     position, label = [int(n) for n in np.unravel_index(index, labels.shape)], labels.item(index)
-    hint = (
-        " Classes count from 0." if label == classes else f" If it marks padding, pass ignore_index={label}."
-    )
+    hint = " Classes count from 0." if label == classes else f" If it marks padding, pass ignore_index={label}."
     return InvalidArgument(
         f"target{position or ''} is {label}, but must be from 0 to {classes - 1}, "
         f"or the ignore_index {ignore_index}.{hint}"

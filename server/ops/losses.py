@@ -1,20 +1,21 @@
 """nll_loss and cross_entropy: a loss for each position, and what reduces those to one."""
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from ...protos.tensors import FLOATS, Array
 from ..kernels import Backend, DeviceArray, Launch, SoftmaxOptions
-from ..task import Step, Task
+from ..task import Task
 from .declaration import (
     GRAD_OUTPUT,
     INTEGER,
     NOT_NEGATIVE,
     POSITIVE,
-    Arguments,
+    Arrays,
     Attribute,
     Attributes,
     Elements,
@@ -29,11 +30,10 @@ from .loss_checks import axis_of, loss_shapes, weigh_labels
 from .rows import Rows, arithmetic_type
 from .softmax import row_softmax
 
-_KERNEL_GRADIENTS = {"grad_input": "grad", "grad_target": "grad_probabilities"}
-
-
-def _rows(logits: Any, attributes: Attributes, backend: Backend) -> Rows:
-    return Rows.of(logits.shape, axis_of(logits.shape, attributes), logits.dtype.itemsize, backend)
+# The kernels' names for the tensors that are cut into slices.
+_BY_CLASS = {"input": "logits", "grad_input": "grad", "grad_target": "grad_probabilities"}
+_BY_POSITION = {name: name for name in ("sample_weight", "lse", "entropy", "argmax")}
+_UNREDUCED = {"output": "loss", GRAD_OUTPUT: GRAD_OUTPUT}
 
 
 def _weighted(xp: Any, weight: DeviceArray, value: DeviceArray) -> DeviceArray:
@@ -41,88 +41,93 @@ def _weighted(xp: Any, weight: DeviceArray, value: DeviceArray) -> DeviceArray:
     return xp.where((weight == 0) & ~xp.isnan(value), 0, weight * value)
 
 
-class _Loss:
-    """One request's way through a kernel that gives each position's loss, and its gradient times a scale.
+class _Program:
+    """A loss by way of a kernel that gives each position's loss, and its gradient times a scale.
 
     The scale carries the reduction, the upstream gradient and the sample weights, so requests that differ
     in those still share a batch.
     """
 
-    def __init__(self, call: Arguments, kernel: Callable[..., None], options: SoftmaxOptions) -> None:
-        attributes, inputs, results, backend = call
-        logits, target = inputs["input"], inputs["target"]
-        self._kernel, self._options, self._results = kernel, options, results
-        self._rows = rows = _rows(logits, attributes, backend)
-        self._real = arithmetic_type(logits.dtype)
-        self._shared = {"weight": inputs["weight"].astype(self._real)} if "weight" in inputs else {}
-
-        self._reads = reads = {"logits": rows.by_class(logits)}
-        if target.dtype in FLOATS:
-            reads["probabilities"] = rows.by_class(target)
-            self._total_weight = float(rows.outer * rows.inner)
-        else:
-            reads["labels"] = rows.by_position(target)
-            weight = self._shared.get("weight")
-            self._total_weight = weigh_labels(target, rows.classes, options.ignore_index, weight)
-        if "sample_weight" in inputs:
-            reads["sample_weight"] = rows.by_position(inputs["sample_weight"])
-
-        reduction, denominator = attributes["reduction"], attributes["denominator"]
-        self._divisor = (
-            1 if reduction != "mean" else self._total_weight if denominator is None else denominator
+    def __init__(
+        self,
+        kernel: Callable[..., None],
+        inputs: Specs,
+        attributes: Attributes,
+        wanted: Collection[str],
+        backend: Backend,
+    ) -> None:
+        logits = inputs["input"]
+        self.kernel, self.real = kernel, arithmetic_type(logits.dtype)
+        self.rows = rows = Rows(logits, axis_of(logits.shape, attributes), backend)
+        self.scratch_bytes = rows.scratch_bytes + (8 * rows.classes if "weight" in inputs else 0)
+        self.reduced = attributes["reduction"] != "none"
+        self.divisor = attributes["denominator"] if attributes["reduction"] == "mean" else 1.0
+        self.options = SoftmaxOptions(
+            attributes["ignore_index"],
+            attributes.get("label_smoothing", 0.0),
+            attributes.get("z_loss", 0.0),
+            attributes.get("softcap") or 0.0,
+            attributes.get("logit_scale", 1.0),
         )
-        upstream = 1.0
-        if GRAD_OUTPUT in inputs and reduction == "none":
-            reads[GRAD_OUTPUT] = rows.by_position(inputs[GRAD_OUTPUT])
-        elif GRAD_OUTPUT in inputs:
-            upstream = float(inputs[GRAD_OUTPUT].item())
+
+        by_position = _BY_POSITION if self.reduced else _BY_POSITION | _UNREDUCED
+        views = {name: (alias, rows.by_class) for name, alias in _BY_CLASS.items()}
+        views |= {name: (alias, rows.by_position) for name, alias in by_position.items()}
+        is_soft = inputs["target"].dtype in FLOATS
+        views["target"] = ("probabilities", rows.by_class) if is_soft else ("labels", rows.by_position)
+        self.reads = [(name, *views[name]) for name in inputs if name in views]
+        self.writes = [(name, *views[name]) for name in wanted if name in views]
+
+    def task(self, inputs: Arrays, results: Arrays) -> Task:
+        return _Task(self, inputs, results)
+
+
+class _Task(Task):
+    def __init__(self, program: _Program, inputs: Arrays, results: Arrays) -> None:
+        rows = program.rows
+        self.slices, self.slice_bytes = rows.slices, rows.slice_bytes
+        self._program, self._results = program, results
+        self._reads = {alias: inputs[name].reshape(shape) for name, alias, shape in program.reads}
+        self._writes = {alias: results[name].reshape(shape) for name, alias, shape in program.writes}
+        self._shared = {"weight": inputs["weight"].astype(program.real)} if "weight" in inputs else {}
+        self._sums = [0.0] * rows.slices if program.reduced and "output" in results else None
+
+        self._total_weight = float(rows.positions)
+        if "labels" in self._reads:
+            ignore_index, weight = program.options.ignore_index, self._shared.get("weight")
+            self._total_weight = weigh_labels(inputs["target"], rows.classes, ignore_index, weight)
+        self._divisor = self._total_weight if program.divisor is None else program.divisor
+        upstream = float(inputs[GRAD_OUTPUT].item()) if program.reduced and GRAD_OUTPUT in inputs else 1.0
         self._scale = upstream / self._divisor if self._divisor else 0.0
 
-        self._writes = writes = {}
-        self._sums = [0.0] * rows.slices if "output" in results and reduction != "none" else None
-        for name, result in results.items():
-            if name in _KERNEL_GRADIENTS:
-                writes[_KERNEL_GRADIENTS[name]] = rows.by_class(result)
-            elif name == "output" and reduction == "none":
-                writes["loss"] = rows.by_position(result)
-            elif name in ("lse", "entropy", "argmax"):
-                writes[name] = rows.by_position(result)
-
-    def task(self) -> Task:
-        return Task(self._rows.slices, self._rows.slice_bytes, self._step, self._finish)
-
-    def _step(self, index: int) -> Step:
-        reads, writes = self._rows.cut(self._reads, index), self._rows.cut(self._writes, index)
+    def launch(self, index: int) -> Launch:
+        program = self._program
+        reads, writes = program.rows.cut(self._reads, index), program.rows.cut(self._writes, index)
         outer, _, inner = reads["logits"].shape
         if "labels" in reads:
-            reads["labels"] = reads["labels"].astype(np.int64, copy=False)
+            reads["labels"] = np.asarray(reads["labels"], np.int64)
         if self._sums is not None:
-            writes["loss"] = np.empty((outer, 1, inner), self._real)
+            writes["loss"] = np.empty((outer, 1, inner), program.real)
 
         scale: float | Array = self._scale
-        sample_weight = reads.pop("sample_weight", None)
-        if sample_weight is not None:
-            sample_weight = sample_weight.astype(np.float64)
-            if "labels" in reads:
-                sample_weight[reads["labels"] == self._options.ignore_index] = 0
-            scale = scale * sample_weight
-        if GRAD_OUTPUT in reads:
-            scale = scale * reads.pop(GRAD_OUTPUT).astype(np.float64)
-        reads["scale"] = np.empty((outer, 1, inner), self._real)
+        for name in "sample_weight", GRAD_OUTPUT:
+            if name in reads:
+                scale = scale * reads.pop(name).astype(np.float64)
+        reads["scale"] = np.empty((outer, 1, inner), program.real)
         reads["scale"][...] = scale
+        return Launch(program.kernel, program.options, reads, writes, self._shared, outer * inner)
 
-        def reduce() -> None:
-            if "loss" not in writes:
-                return
-            loss = writes["loss"] if sample_weight is None else _weighted(np, sample_weight, writes["loss"])
-            if self._sums is not None:
-                self._sums[index] = float(np.add.reduce(loss, None, np.float64))
-            elif sample_weight is not None:
-                writes["loss"][...] = loss
+    def collect(self, index: int, launch: Launch) -> None:
+        loss = launch.writes.get("loss")
+        if loss is not None and "sample_weight" in self._reads:
+            sample_weight = self._program.rows.cut(self._reads, index)["sample_weight"].astype(np.float64)
+            if "labels" in launch.reads:
+                sample_weight[launch.reads["labels"] == self._program.options.ignore_index] = 0
+            loss[...] = _weighted(np, sample_weight, loss)
+        if loss is not None and self._sums is not None:
+            self._sums[index] = float(np.add.reduce(loss, None, np.float64))
 
-        return Step(Launch(self._kernel, self._options, reads, writes, self._shared), outer * inner, reduce)
-
-    def _finish(self) -> None:
+    def finish(self) -> None:
         if self._sums is not None:
             self._results["output"][()] = sum(self._sums) / self._divisor if self._divisor else math.nan
         if "total_weight" in self._results:
@@ -153,27 +158,6 @@ def _negative_log_likelihood(
         xp.put_along_axis(grad, labels, xp.where(counted, -weights * scale, 0).astype(grad.dtype), axis=1)
 
 
-def _nll_loss_task(call: Arguments) -> Task:
-    return _Loss(call, _negative_log_likelihood, SoftmaxOptions(call.attributes["ignore_index"])).task()
-
-
-def _cross_entropy_task(call: Arguments) -> Task:
-    given = call.attributes
-    options = SoftmaxOptions(
-        given["ignore_index"],
-        given["label_smoothing"],
-        given["z_loss"],
-        given["softcap"] or 0.0,
-        given["logit_scale"],
-    )
-    return _Loss(call, row_softmax, options).task()
-
-
-def _scratch_bytes(inputs: Specs, attributes: Attributes, backend: Backend) -> int:
-    rows = _rows(inputs["input"], attributes, backend)
-    return rows.scratch_bytes(backend) + (8 * rows.classes if "weight" in inputs else 0)
-
-
 _WEIGHTS = (
     Input("weight", "A weight for each class, shaped (C).", Elements.NUMERIC, optional=True),
     Input(
@@ -191,9 +175,7 @@ _ATTRIBUTES = (
 )
 _OUTPUTS = (
     Output("output", "The loss: a scalar, or a value for each position under the reduction 'none'."),
-    Output(
-        "total_weight", "Σ weight[target] over counted positions; for probabilities, the number of positions."
-    ),
+    Output("total_weight", "Σ weight[target] over counted positions; for probabilities, the number of positions."),
 )
 
 NLL_LOSS = Op(
@@ -212,8 +194,7 @@ NLL_LOSS = Op(
     attributes=_ATTRIBUTES,
     outputs=_OUTPUTS,
     shapes=loss_shapes,
-    task=_nll_loss_task,
-    scratch_bytes=_scratch_bytes,
+    prepare=functools.partial(_Program, _negative_log_likelihood),
     in_place={"grad_input": "input"},
 )
 
@@ -254,7 +235,6 @@ CROSS_ENTROPY = Op(
         Output("entropy", "The entropy of each position's softmax, in nats.", on_request=True),
     ),
     shapes=loss_shapes,
-    task=_cross_entropy_task,
-    scratch_bytes=_scratch_bytes,
+    prepare=functools.partial(_Program, row_softmax),
     in_place={"grad_input": "input", "grad_target": "target"},
 )

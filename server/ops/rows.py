@@ -1,13 +1,11 @@
 """An array with a class axis, seen as (outer, classes, inner) and cut into slices of whole positions."""
 
-import functools
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ...protos.tensors import Array, Shape
+from ...protos.tensors import Array, Shape, Spec
 from ..kernels import Backend
 
 _POSITION_BYTES = 32  # beside its classes: a position's label, scale, loss and their temporaries
@@ -32,50 +30,31 @@ def class_axis(shape: Shape, axis: int, problems: list[str]) -> int | None:
     return None
 
 
-@dataclass(frozen=True, slots=True)
 class Rows:
     """The cuts depend on the request alone, so its sums round the same way whatever else the server does."""
 
-    outer: int
-    classes: int
-    inner: int
-    outer_step: int
-    inner_step: int
-    slices: int
-    slice_bytes: int
-
-    @staticmethod
-    @functools.lru_cache(maxsize=1024)
-    def of(shape: tuple[Any, ...], axis: int, itemsize: int, backend: Backend) -> "Rows":
+    def __init__(self, spec: Spec, axis: int, backend: Backend) -> None:
+        shape = [size or 0 for size in spec.shape]
         axis %= len(shape)
         outer, classes, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-        if not outer * classes * inner:
-            return Rows(outer, classes, inner, 1, 1, 0, 0)
-        position_bytes = classes * itemsize + _POSITION_BYTES
-        positions = max(1, backend.slice_bytes // position_bytes)
-        inner_step = min(inner, max(1, positions // _SHORTEST_RUN) * _SHORTEST_RUN)
-        outer_step = min(outer, max(1, positions // inner))
-        inner_step = inner if inner <= positions else inner_step
-        slices = -(-outer // outer_step) * -(-inner // inner_step)
-        return Rows(
-            outer, classes, inner, outer_step, inner_step, slices, outer_step * inner_step * position_bytes
-        )
+        self.classes, self.positions = classes, outer * inner
+        self.by_class, self.by_position = (outer, classes, inner), (outer, 1, inner)
 
-    def by_class(self, array: Array) -> Array:
-        return array.reshape(self.outer, self.classes, self.inner)
-
-    def by_position(self, array: Array) -> Array:
-        return array.reshape(self.outer, 1, self.inner)
+        position_bytes = classes * spec.dtype.itemsize + _POSITION_BYTES
+        most = max(1, backend.slice_bytes // position_bytes)
+        inner_step = inner if inner <= most else max(1, most // _SHORTEST_RUN) * _SHORTEST_RUN
+        self._outer = range(0, outer, max(1, most // max(1, inner)))
+        self._inner = range(0, inner, max(1, inner_step))
+        self.slices = len(self._outer) * len(self._inner) if classes else 0
+        self.slice_bytes = min(outer, self._outer.step) * min(inner, self._inner.step) * position_bytes
+        # Each running slice may be held a few times over, in a type twice as wide.
+        self.scratch_bytes = 4 * self.slice_bytes * min(self.slices, backend.workers)
 
     def cut(self, arrays: dict[str, Array], index: int) -> dict[str, Array]:
-        """One slice of arrays that `by_class` or `by_position` shaped."""
+        """One slice of arrays that are shaped `by_class` or `by_position`."""
         if self.slices == 1:
             return arrays.copy()
-        down, right = divmod(index, -(-self.inner // self.inner_step))
-        outer = slice(down * self.outer_step, (down + 1) * self.outer_step)
-        inner = slice(right * self.inner_step, (right + 1) * self.inner_step)
-        return {name: array[outer, :, inner] for name, array in arrays.items()}
-
-    def scratch_bytes(self, backend: Backend) -> int:
-        """Each running slice may be held a few times over, in a type twice as wide."""
-        return 4 * self.slice_bytes * min(self.slices, backend.workers)
+        down, right = divmod(index, len(self._inner))
+        outer, inner = self._outer[down], self._inner[right]
+        window = np.s_[outer : outer + self._outer.step, :, inner : inner + self._inner.step]
+        return {name: array[window] for name, array in arrays.items()}

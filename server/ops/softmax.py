@@ -1,16 +1,17 @@
 """log_softmax."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from ...protos.tensors import FLOATS
+from ...protos.tensors import FLOATS, Array
 from ..kernels import Backend, Launch, SoftmaxOptions
-from ..task import Step, Task
+from ..task import Task
 from .declaration import (
     GRAD_OUTPUT,
     INTEGER,
-    Arguments,
+    Arrays,
     Attribute,
     Attributes,
     Elements,
@@ -34,32 +35,36 @@ def _shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs
     return {"output": inputs["input"]}
 
 
-def _rows(logits: Any, attributes: Attributes, backend: Backend) -> Rows:
-    return Rows.of(logits.shape, attributes["axis"], logits.dtype.itemsize, backend)
-
-
-def _task(call: Arguments) -> Task:
+class _Program:
     """Both directions are gradients of the negated cross-entropy Σ t·log_softmax(x).
 
     The one for t is log_softmax(x) itself. The one for x, with the upstream gradient as t, is t − softmax·Σt.
     """
-    logits = call.inputs["input"]
-    rows, real = _rows(logits, call.attributes, call.backend), arithmetic_type(logits.dtype)
-    reads = {"logits": rows.by_class(logits)}
-    if "output" in call.results:
-        writes = {"grad_probabilities": rows.by_class(call.results["output"])}
-    else:
-        reads["probabilities"] = rows.by_class(call.inputs[GRAD_OUTPUT])
-        writes = {"grad": rows.by_class(call.results["grad_input"])}
 
-    def step(index: int) -> Step:
-        cut = rows.cut(reads, index)
-        part = {name: array if array.dtype in FLOATS else array.astype(real) for name, array in cut.items()}
-        outer, _, inner = part["logits"].shape
-        part["scale"] = np.full((outer, 1, inner), -1, real)
-        return Step(Launch(row_softmax, SoftmaxOptions(), part, rows.cut(writes, index)), outer * inner)
+    def __init__(self, inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> None:
+        self._rows = Rows(inputs["input"], attributes["axis"], backend)
+        self.scratch_bytes = self._rows.scratch_bytes
 
-    return Task(rows.slices, rows.slice_bytes, step)
+    def task(self, inputs: Arrays, results: Arrays) -> Task:
+        shape = self._rows.by_class
+        reads = {"logits": inputs["input"].reshape(shape)}
+        if "output" in results:
+            return _Task(self._rows, reads, {"grad_probabilities": results["output"].reshape(shape)})
+        reads["probabilities"] = inputs[GRAD_OUTPUT].reshape(shape)
+        return _Task(self._rows, reads, {"grad": results["grad_input"].reshape(shape)})
+
+
+class _Task(Task):
+    def __init__(self, rows: Rows, reads: dict[str, Array], writes: dict[str, Array]) -> None:
+        self.slices, self.slice_bytes = rows.slices, rows.slice_bytes
+        self._rows, self._reads, self._writes = rows, reads, writes
+
+    def launch(self, index: int) -> Launch:
+        reads = self._rows.cut(self._reads, index)
+        real, (outer, _, inner) = arithmetic_type(reads["logits"].dtype), reads["logits"].shape
+        reads = {name: array if array.dtype in FLOATS else array.astype(real) for name, array in reads.items()}
+        reads["scale"] = np.full((outer, 1, inner), -1, real)
+        return Launch(row_softmax, SoftmaxOptions(), reads, self._rows.cut(self._writes, index), {}, outer * inner)
 
 
 LOG_SOFTMAX = Op(
@@ -69,9 +74,6 @@ LOG_SOFTMAX = Op(
     attributes=(Attribute("axis", "The class axis.", INTEGER, -1),),
     outputs=(Output("output", "Log-probabilities, with the input's shape and type."),),
     shapes=_shapes,
-    task=_task,
-    scratch_bytes=lambda inputs, options, backend: _rows(inputs["input"], options, backend).scratch_bytes(
-        backend
-    ),
+    prepare=_Program,
     in_place={"output": "input", "grad_input": "input"},
 )

@@ -77,7 +77,7 @@ class _Code:
 
     def operands(self, values: Sequence[Any], skip: int = 0) -> list[Any]:
         kinds = self.types[skip:]
-        return [self.spread(value, kind, _common(*kinds)) for value, kind in zip(values, kinds, strict=True)]
+        return [self.spread(value, kind, _common(*kinds)) for value, kind in zip(values, kinds)]
 
     def shuffle(self, vector: Any, order: list[int]) -> Any:
         return self.builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, WIDTH)(order))
@@ -99,18 +99,13 @@ class _Code:
         return self.context.get_dummy_value()
 
     def indexed(self, pointer: Any, offsets: Any) -> list[Any]:
-        return [
-            self.builder.gep(pointer, [self.builder.extract_element(offsets, _INT32(n))])
-            for n in range(WIDTH)
-        ]
+        return [self.builder.gep(pointer, [self.builder.extract_element(offsets, _INT32(n))]) for n in range(WIDTH)]
 
     def strided(self, pointer: Any, start: Any, stride: Any, count: Any) -> list[Any]:
         """Lanes from `count` on repeat the first address, so they never leave the array."""
         builder, base, addresses = self.builder, self.builder.gep(pointer, [start]), []
         for lane in map(count.type, range(WIDTH)):
-            offset = builder.select(
-                builder.icmp_signed("<", lane, count), builder.mul(lane, stride), count.type(0)
-            )
+            offset = builder.select(builder.icmp_signed("<", lane, count), builder.mul(lane, stride), count.type(0))
             addresses.append(builder.gep(base, [offset]))
         return addresses
 
@@ -136,9 +131,7 @@ def _define_operator(function: Any, for_floats: str | None, for_integers: str | 
             return getattr(builder, str(for_floats if floating else for_integers))(left, right)
         if not floating:
             return builder.icmp_signed(for_integers, left, right)
-        return (builder.fcmp_unordered if for_floats == "!=" else builder.fcmp_ordered)(
-            for_floats, left, right
-        )
+        return (builder.fcmp_unordered if for_floats == "!=" else builder.fcmp_ordered)(for_floats, left, right)
 
     type_callable(function)(lambda context: typer)
     for operands in (LanesType, LanesType), (LanesType, types.Number), (types.Number, LanesType):

@@ -138,9 +138,7 @@ def _describe(call: _Call, group: Group, peak: Lanes, total: Lanes, log_total: L
     # Without a NaN among the logits, a NaN total means that the peak is infinite.
     lse = where(has_nan, np.nan, where(total != total, peak, peak + log_total))
     tiles.write_positions(call.lse, group, lse)
-    tiles.write_positions(
-        call.entropy, group, log_total - tiles.sum_across(cast(spread, peak), group) / total
-    )
+    tiles.write_positions(call.entropy, group, log_total - tiles.sum_across(cast(spread, peak), group) / total)
     tiles.write_positions(call.argmax, group, where(has_nan, first_nan, first_peak))
 
 
@@ -292,9 +290,7 @@ def _row_softmax(
 
 
 _NO_INTEGERS = np.empty((0, 0, 0), np.int64)
-_NO_REALS = {
-    np.dtype(real): (np.empty((0, 0, 0), real), np.empty(0, real)) for real in ("float32", "float64")
-}
+_NO_REALS = {np.dtype(real): (np.empty((0, 0, 0), real), np.empty(0, real)) for real in ("float32", "float64")}
 
 
 def row_softmax(

@@ -40,7 +40,7 @@ from .lanes import (
 )
 
 # Below this many classes, what a row costs beyond its elements outweighs transposing it.
-_FEWEST_WIDE_CLASSES = 64
+_FEWEST_WIDE_CLASSES = 128
 
 # An array of any float format, so that formats need no compilation of their own: its bytes along a
 # fourth axis, and the format. One without elements stands for an argument that was left out.
@@ -103,7 +103,7 @@ class Group(NamedTuple):
     position: int  # and in arrays with a value for each position
     along_outer: bool  # whether later positions follow on the outer axis or the inner one
     step: int  # between them, in those arrays
-    count: int
+    size: int  # in positions
 
 
 @inlined
@@ -137,7 +137,7 @@ def upcoming(view: View, group: Group) -> tuple[int, int]:
     """The address of a group that is read soon, and the bytes to advance for each element of a tile."""
     start = _start_of(view, group)
     if group.wide or group.along_outer:
-        return start + group.count * view.outer_stride * view.itemsize, view.itemsize
+        return start + group.size * view.outer_stride * view.itemsize, view.itemsize
     return start + 2 * WIDTH * view.itemsize, view.class_stride * view.itemsize // WIDTH
 
 
@@ -148,12 +148,12 @@ def _walk(view: View, group: Group) -> tuple[int, int, int]:
         whole = group.classes // WIDTH if view.class_stride == 1 else 0
         return view.class_stride * WIDTH, view.class_stride, whole
     stride = view.outer_stride if group.along_outer else view.inner_stride
-    return view.class_stride, stride, group.classes if stride == 1 and group.count == WIDTH else 0
+    return view.class_stride, stride, group.classes if stride == 1 and group.size == WIDTH else 0
 
 
 @inlined
 def _lanes_in_use(group: Group, offset: int) -> int:
-    return min(group.classes - offset, WIDTH) if group.wide else group.count
+    return min(group.classes - offset, WIDTH) if group.wide else group.size
 
 
 @inlined
@@ -175,9 +175,7 @@ def _copiers(stored: type, decode: Callable[..., Any], encode: Callable[..., Any
             store(tile, k * WIDTH, value)
             peak = maximum(value, peak)
         for k in range(whole, group.end // WIDTH):
-            value = cast(
-                decode(load_strided(source, k * step, stride, _lanes_in_use(group, k * WIDTH))), tile
-            )
+            value = cast(decode(load_strided(source, k * step, stride, _lanes_in_use(group, k * WIDTH))), tile)
             if group.wide:
                 value = _padded(value, group, k * WIDTH, padding)
             store(tile, k * WIDTH, value)
@@ -271,9 +269,9 @@ def place(values: Pointer, offsets: Lanes, group: Group, value: Lanes) -> None:
 def read_positions(values: Pointer, group: Group) -> Lanes:
     if group.wide:
         return cast(values[group.position], values)
-    if group.count == WIDTH and group.step == 1:
+    if group.size == WIDTH and group.step == 1:
         return load(values, group.position)
-    return load_strided(values, group.position, group.step, group.count)
+    return load_strided(values, group.position, group.step, group.size)
 
 
 @inlined
@@ -283,10 +281,10 @@ def write_positions(values: Pointer, group: Group, value: Lanes) -> None:
         return
     if group.wide:
         values[group.position] = first(value)
-    elif group.count == WIDTH and group.step == 1:
+    elif group.size == WIDTH and group.step == 1:
         store(values, group.position, value)
     else:
-        store_strided(values, group.position, group.step, group.count, value)
+        store_strided(values, group.position, group.step, group.size, value)
 
 
 def _across(combine: Callable[[Lanes, Lanes], Lanes]) -> Any:
