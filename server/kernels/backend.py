@@ -78,7 +78,8 @@ class Backend(Hashable, Protocol):
             grad_probabilities = −scale·(1−ε)·w ⊙ log softmax(z)
 
         where 0·∞ is 0. A position labelled `ignore_index` has zero loss and gradient, and all other labels
-        must be in range. Outputs that are left out are not computed.
+        must be in range. The logarithm is log1p of the terms beside the peak's, so that a loss near 0
+        keeps its digits, as does its gradient under plain labels. Outputs that are left out are not computed.
 
         Arrays with a class axis have any float type and strides, and a gradient may lie over its input.
         Those with a value for each position are contiguous and shaped (outer, 1, inner). They and `weight`

@@ -1,4 +1,4 @@
-"""exp, log and tanh on vectors of float32 or float64, to within a few units in the last place."""
+"""exp, log1p and tanh on vectors of float32 or float64, to within a few units in the last place."""
 
 import math
 
@@ -51,13 +51,14 @@ def tanh(x: Lanes) -> Lanes:
 
 
 @inlined
-def log(x: Lanes) -> Lanes:
-    """For finite x ≥ 1 or NaN."""
+def log1p(rest: Lanes) -> Lanes:
+    """For finite rest ≥ 0 or NaN."""
+    x = 1 + rest
     mantissa, _ = _layout(x)
     # x = 2ⁿ·f with f in [√½, √2), and log f = 2·atanh t.
     n = (to_bits(x) - to_bits(cast(math.sqrt(0.5), x))) >> mantissa
     f = from_bits(to_bits(x) - (n << mantissa))
-    t = (f - 1) / (f + 1)
+    t = where(n == 0, rest, f - 1) / (f + 1)
     degree = 10 if is_double(x) else 4
     series = cast(_INVERSE_ODDS[degree], x)
     for k in range(degree - 1, -1, -1):

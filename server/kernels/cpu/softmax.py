@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..backend import SoftmaxOptions
 from . import tiles
-from .elementary import exp, log, tanh
+from .elementary import exp, log1p, tanh
 from .lanes import (
     WIDTH,
     Lanes,
@@ -37,6 +37,7 @@ from .tiles import Group, Operand, View
 # Tile elements that are summed in the arithmetic type before the sum moves on in float64.
 _BLOCK = 16 * WIDTH
 _TILES = 3
+_CONFIDENT = 1.125  # a sum of exponentials below which the peak's 1 drowns the other terms
 
 
 class _Call(NamedTuple):
@@ -100,6 +101,19 @@ def _exponentiate(call: _Call, group: Group, peak: Lanes) -> Lanes:
             partial += value
         total += cast(partial, np.float64)
     return tiles.sum_across(cast(total, peak), group)
+
+
+@compiled
+def _sum_below_peak(exps: Pointer, group: Group) -> Lanes:
+    """The sum of the terms below 1, which keeps a confident position's small loss and gradient accurate."""
+    total = cast(0, np.float64)
+    for block in range(0, group.end, _BLOCK):
+        partial = cast(0, exps)
+        for at in range(block, min(block + _BLOCK, group.end), WIDTH):
+            value = load(exps, at)
+            partial += where(value < 1, value, 0)
+        total += cast(partial, np.float64)
+    return tiles.sum_across(cast(total, exps), group)
 
 
 @compiled
@@ -195,7 +209,10 @@ def _softmax_group(call: _Call, group: Group) -> None:
             dot += _weighted(label_term, tiles.pick(z, slots, group) - peak)
 
         total = _exponentiate(call, group, peak)
-        log_total = log(total)
+        rest = total - 1
+        if some(total < _CONFIDENT):
+            rest = where(total < _CONFIDENT, _sum_below_peak(exps, group), rest)
+        log_total = log1p(rest)
         loss = mass * log_total - dot
         if options.z_loss:
             lse = peak + log_total
@@ -211,11 +228,12 @@ def _softmax_group(call: _Call, group: Group) -> None:
                 factor = mass / total
                 for at in range(0, group.end, WIDTH):
                     store(exps, at, load(exps, at) * factor - (load(call.q, at) if call.dense else zero))
+                if labelled:
+                    tiles.place(exps, slots, group, tiles.pick(exps, slots, group) - label_term)
             else:
                 # m·softmax − q is (exps − total·t)·m/total, which saves that pass.
-                last_factor, label_term = last_factor * (mass / total), total
-            if labelled:
-                tiles.place(exps, slots, group, tiles.pick(exps, slots, group) - label_term)
+                last_factor = last_factor * (mass / total)
+                tiles.place(exps, slots, group, tiles.pick(exps, slots, group) - 1 - rest)
             if options.softcap:
                 _chain_softcap(z, exps, group, options.softcap)
         if call.grad_probabilities.address:
