@@ -17,18 +17,20 @@ class Budget:
         self.limit = limit
         self.in_flight = 0
 
-    def reserve(self, nbytes: int) -> None:
+    def reserve(self, nbytes: int, held: int = 0) -> None:
+        """Raise what a call holds from `held` to `nbytes`."""
+        others = self.in_flight - held
         if nbytes > self.limit:
             raise TooLarge(
                 f"the call needs {in_units(nbytes)} for its inputs, results and scratch, but the server's limit "
                 f"is {in_units(self.limit)}. Send fewer rows at a time, or raise the server's --memory-limit."
             )
-        if self.in_flight + nbytes > self.limit:
+        if others + nbytes > self.limit:
             raise Overloaded(
                 f"the server is full: the call needs {in_units(nbytes)}, and others hold "
-                f"{in_units(self.in_flight)} of its {in_units(self.limit)}. Try again."
+                f"{in_units(others)} of its {in_units(self.limit)}. Try again."
             )
-        self.in_flight += nbytes
+        self.in_flight = others + nbytes
 
     def release(self, nbytes: int) -> None:
         self.in_flight -= nbytes

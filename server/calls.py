@@ -7,7 +7,7 @@ import abc
 import asyncio
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from ..protos.errors import InvalidArgument, LossdError
 from ..protos.framing import LARGE_BYTES
 from ..protos.pool import Pool
-from ..protos.tensors import Array, Slot
+from ..protos.tensors import Array, Slot, Spec
 from .admission import Budget
 from .batches import as_failure
 from .kernels import Backend
@@ -46,9 +46,10 @@ class Engine:
 class Call(abc.ABC):
     """Lives on the event loop. Tensors are listed in the order of its plan."""
 
-    results: Sequence[Array] = ()
+    results: dict[str, Array]
     error: LossdError | None = None
     counted = True  # in the metrics
+    copies = 1  # of each tensor that the way it travels makes
     _reserved = 0
     _job: Job | None = None
     _queue_seconds = _compute_seconds = 0.0
@@ -72,14 +73,14 @@ class Call(abc.ABC):
         return self.plan
 
     def admit(self, tensor_bytes: int) -> None:
-        """Reserve what the call's tensors take in the way that they travel, and its scratch."""
-        nbytes = tensor_bytes + self.plan.scratch_bytes
-        self._engine.budget.reserve(nbytes)
+        """Reserve memory for tensors, and the first time for the call's scratch too."""
+        nbytes = self.copies * tensor_bytes + (self._reserved or self.plan.scratch_bytes)
+        self._engine.budget.reserve(nbytes, self._reserved)
         self._reserved = nbytes
 
     def start(self, inputs: list[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
         """Compute `results`. `exposed` lists integer inputs that the caller can still write to."""
-        self.results = results
+        self.results = {slot.name: array for slot, array in zip(self.plan.results, results)}
         if self.plan.integer_bytes <= _MOST_BYTES_CHECKED_ON_LOOP:
             self._submit(self._make_task(inputs, exposed))
         else:
@@ -92,14 +93,13 @@ class Call(abc.ABC):
         self.error = self.error or as_failure(error)
         if self._job:
             self._engine.scheduler.cancel(self._job, self.error)
-        elif not self._checking and not self._answered:
-            self._answered = True
-            self.answer()
+        elif not self._checking:
+            self._answer_once()
 
     def close(self) -> None:
         metrics, verdict = self._engine.metrics, self._verdict
         self._engine.budget.release(self._reserved)
-        self.results = ()
+        self.results = {}
         if self.counted:
             metrics.count(verdict.rpc, verdict.op, self.error)
         if self.counted and not self.error:
@@ -112,7 +112,7 @@ class Call(abc.ABC):
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:
                 arrays[plan.inputs[index].name] = inputs[index].copy()
-            return plan.program.task(arrays, dict(zip(plan.signature.results, self.results)))
+            return plan.program.task(arrays, self.results)
         except InvalidArgument as error:
             return InvalidArgument(f"{plan.signature.op.name}: {error}")
         except Exception as error:
@@ -120,15 +120,31 @@ class Call(abc.ABC):
 
     def _submit(self, task: Task | LossdError) -> None:
         self._checking = False
-        if self.error:
-            self.fail(self.error)
-        elif isinstance(task, LossdError):
-            self.fail(task)
+        if isinstance(task, LossdError):
+            self.error = self.error or task
+        elif task.late_results and not self.error:
+            self._add_results(task.late_results)
+        if isinstance(task, LossdError) or self.error:
+            self._answer_once()
         else:
             self._job = Job(task, self._deadline, self._on_done)
             self._engine.scheduler.submit(self._job)
 
+    def _add_results(self, specs: Mapping[str, Spec]) -> None:
+        try:
+            slots = [Slot.of(name, spec) for name, spec in specs.items()]
+            self.admit(sum(slot.nbytes for slot in slots))
+            self.plan = self.plan.extended(slots)
+            self.results |= {slot.name: self._engine.allocate(slot) for slot in slots}
+        except Exception as error:
+            self.error = as_failure(error)
+
     def _on_done(self, job: Job) -> None:
         self._queue_seconds, self._compute_seconds = job.started - job.queued, job.ended - job.started
-        self.error, self._job, self._answered = self.error or job.error, None, True
-        self.answer()
+        self.error, self._job = self.error or job.error, None
+        self._answer_once()
+
+    def _answer_once(self) -> None:
+        if not self._answered:
+            self._answered = True
+            self.answer()

@@ -41,7 +41,7 @@ class Placement:
 
     def missing_room(self) -> list[int]:
         """The regions to ask the caller for, if it could take large results that way and has offered none."""
-        if not self._session or self._offered or max(self._room) < LARGE_BYTES:
+        if not self._session or self._offered or max(self._room, default=0) < LARGE_BYTES:
             return []
         return [size if size >= LARGE_BYTES else 0 for size in self._room]
 

@@ -1,14 +1,15 @@
 """All that follows from a call's header, worked out once for the many calls that repeat it."""
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from google.protobuf.message import DecodeError
 
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import InvalidArgument
 from ..protos.framing import LARGE_BYTES
-from ..protos.tensors import Slot, encode_specs
+from ..protos.tensors import Slot, Spec, encode_specs
 from .kernels import Backend
 from .ops import OPS
 from .ops.declaration import Program
@@ -30,7 +31,7 @@ class Plan:
     signature: Signature
     program: Program
     inputs: tuple[Slot, ...]
-    results: tuple[Slot, ...]
+    results: tuple[Slot, ...]  # but for those whose size depends on values
     overwrites: tuple[int | None, ...]  # for each result, the input that it may be written over
     inline_sizes: list[int] | None  # of the inputs, if the results are small enough to go in a frame
     input_bytes: int
@@ -38,6 +39,11 @@ class Plan:
     result_bytes: int
     scratch_bytes: int
     reply_header: bytes
+
+    def extended(self, late_results: Sequence[Slot]) -> "Plan":
+        """The plan of one call, once its values have told the size of every result."""
+        results = (*self.results, *late_results)
+        return replace(self, results=results, reply_header=_reply_header(self.signature, results))
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,19 +84,24 @@ _remembered = functools.lru_cache(maxsize=2048)(_judge)
 def _plan(signature: Signature, backend: Backend) -> Plan:
     op, order = signature.op, list(signature.inputs)
     inputs = tuple(Slot.of(name, spec) for name, spec in signature.inputs.items())
-    results = tuple(Slot.of(name, spec) for name, spec in signature.results.items())
+    results = tuple(Slot.of(name, spec) for name, spec in signature.results.items() if None not in spec.shape)
     program = op.prepare(signature.inputs, signature.attributes, signature.results.keys(), backend)
-    named = {signature.names[name]: spec for name, spec in signature.results.items()}
+    all_small = len(results) == len(signature.results) and all(slot.nbytes < LARGE_BYTES for slot in results)
     return Plan(
         signature,
         program,
         inputs,
         results,
         overwrites=tuple(order.index(op.in_place[slot.name]) if slot.name in op.in_place else None for slot in results),
-        inline_sizes=[slot.nbytes for slot in inputs] if all(slot.nbytes < LARGE_BYTES for slot in results) else None,
+        inline_sizes=[slot.nbytes for slot in inputs] if all_small else None,
         input_bytes=sum(slot.nbytes for slot in inputs),
         integer_bytes=sum(slot.nbytes for slot in inputs if slot.dtype.kind in "iu"),
         result_bytes=sum(slot.nbytes for slot in results),
         scratch_bytes=_CALL_BYTES + program.scratch_bytes,
-        reply_header=pb.ReplyHeader(results=encode_specs(named)).SerializeToString(),
+        reply_header=_reply_header(signature, results),
     )
+
+
+def _reply_header(signature: Signature, results: tuple[Slot, ...]) -> bytes:
+    named = {signature.names[slot.name]: Spec(slot.shape, slot.dtype) for slot in results}
+    return pb.ReplyHeader(results=encode_specs(named)).SerializeToString()

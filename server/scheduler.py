@@ -46,7 +46,8 @@ class Scheduler:
         job.queued = time.monotonic()
         if not job.task.slices:
             job.started = job.ended = job.queued
-            self._deliver([job])
+            if self._advance(job):
+                job.done(job)
             return
         with self._lock:
             self._queue.add(job, job.task.slices, job.task.slice_bytes)
@@ -61,7 +62,7 @@ class Scheduler:
             waiting = job in self._queue and not job.running
             self._fail(job, error)
         if waiting:
-            self._deliver([job])
+            job.done(job)
 
     def close(self) -> None:
         with self._lock:
@@ -114,7 +115,22 @@ class Scheduler:
             for job, _ in batch:
                 job.running -= 1
                 job.ended = now
-            return [job for job, _ in batch if not job.running and job not in self._queue]
+            idle = [job for job, _ in batch if not job.running and job not in self._queue]
+        return list(filter(self._advance, idle))
+
+    def _advance(self, job: Job) -> bool:
+        """Finish a job's task, and tell whether the job has ended. If not, its next task is in the queue."""
+        try:
+            while job.error is None and (task := job.task.finish()):
+                job.task = task
+                with self._lock:
+                    if task.slices and job.error is None:
+                        self._queue.add(job, task.slices, task.slice_bytes)
+                        self._has_work.notify_all()
+                        return False
+        except Exception as error:
+            job.error = as_failure(error)
+        return True
 
     def _fail(self, job: Job, error: LossdError) -> None:
         job.error = job.error or error
@@ -122,9 +138,4 @@ class Scheduler:
 
     def _deliver(self, jobs: list[Job]) -> None:
         for job in jobs:
-            if job.error is None:
-                try:
-                    job.task.finish()
-                except Exception as error:
-                    job.error = as_failure(error)
             job.done(job)

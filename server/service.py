@@ -24,10 +24,10 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 
-_UNARY_COPIES = 4  # of each tensor, between gRPC's buffers, protobuf's and ours
-
 
 class _UnaryCall(Call):
+    copies = 4  # between gRPC's buffers, protobuf's and ours
+
     def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
         super().__init__(engine, header, timeout)
         self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -110,13 +110,13 @@ class LossService:
         call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining())
         try:
             plan = call.check()
-            call.admit(_UNARY_COPIES * (plan.input_bytes + plan.result_bytes))
+            call.admit(plan.input_bytes + plan.result_bytes)
             arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs)]
             call.start(arrays, [engine.allocate(slot) for slot in plan.results])
             await asyncio.shield(call.answered)
             if not call.error:
-                for name, array in zip(plan.signature.names.values(), call.results):
-                    encode_tensor(array, field_for(name), as_values=as_values)
+                for name, array in call.results.items():
+                    encode_tensor(array, field_for(plan.signature.names[name]), as_values=as_values)
         except asyncio.CancelledError:
             expired = context.time_remaining() == 0
             call.fail(DeadlineExceeded() if expired else Cancelled())

@@ -31,7 +31,7 @@ class _StreamCall(Call):
     """A call from its frame to the last of its reply."""
 
     replying = False
-    _result_regions: Sequence[int] = ()  # empty if all results go inline
+    _result_regions: Sequence[int] | None = None  # if some results may be large
     _upload: _Upload | None = None
 
     def receive(self, stream: "Stream", frame: pb.CallFrame, call_id: int, timeout: float | None) -> None:
@@ -84,15 +84,16 @@ class _StreamCall(Call):
             return
         frame: framing.Fields = {"id": self.id, "header": self.plan.reply_header}
         chunked = []
-        if self._result_regions:
-            frame["regions"], frame["data"] = self._result_regions, []
-            for array, region in zip(self.results, self._result_regions):
+        if self._result_regions is not None:
+            late = len(self.results) - len(self._result_regions)
+            frame["data"], frame["regions"] = [], [*self._result_regions, *[0] * late]
+            for array, region in zip(self.results.values(), frame["regions"]):
                 inline = not region and array.nbytes < LARGE_BYTES
                 frame["data"].append(array.tobytes() if inline else b"")
                 if not inline and not region:
                     chunked.append(array)
         else:
-            frame["data"] = [array.tobytes() for array in self.results]
+            frame["data"] = [array.tobytes() for array in self.results.values()]
         self._stream.send(self, frame, chunked)
 
 

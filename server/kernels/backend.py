@@ -1,5 +1,6 @@
 """What a back end supplies: an array namespace, a way to run a batch, and the loops written by hand."""
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
@@ -10,27 +11,51 @@ from numpy.typing import NDArray
 DeviceArray: TypeAlias = Any  # an array of the back end's namespace
 
 
+_MOST_BYTES_COMPARED = 1024**2
+
+
+class Shared:
+    """An array that every slice of a request reads whole, and that is moved to the device once."""
+
+    def __init__(self, host: NDArray[Any]) -> None:
+        self._host, self._moved, self._lock = host, None, threading.Lock()
+
+    def on_device(self, move: Callable[[NDArray[Any]], DeviceArray]) -> DeviceArray:
+        with self._lock:
+            if self._moved is None:
+                self._moved = move(self._host)
+            return self._moved
+
+    def key(self) -> Hashable:
+        host = self._host
+        return (host.dtype, host.shape, host.tobytes()) if host.nbytes <= _MOST_BYTES_COMPARED else self
+
+
 @dataclass(slots=True)
 class Launch:
     """One call of `kernel(backend, options, **arrays)` on host arrays, which the back end moves as needed.
 
-    The first axis of `reads` and `writes` counts independent rows, so launches with equal keys can be joined
-    along it. `shared` arrays serve every row. An array in `writes` may be one of those in `reads`.
+    Launches with equal keys can run as one, with each of their `reads` and `writes` joined on its first
+    axis. Those arrays have any strides, and a written one may lie over one that is read. The kernel must
+    write every element of `writes`, and cannot count on what they held.
     """
 
     kernel: Callable[..., None]
     options: Hashable
     reads: dict[str, NDArray[Any]]
     writes: dict[str, NDArray[Any]]
-    shared: dict[str, NDArray[Any]]
+    shared: dict[str, Shared]
     rows: int  # as the op counts them, for the metrics
+    joins: bool = True  # false for a kernel that sums over the first axis
 
     def key(self) -> Hashable:
+        if not self.joins:
+            return id(self)
         return (
             self.kernel,
             self.options,
             *[(name, array.dtype, array.shape[1:]) for name, array in (self.reads | self.writes).items()],
-            *[(name, array.dtype, array.shape, array.tobytes()) for name, array in self.shared.items()],
+            *[(name, each.key()) for name, each in self.shared.items()],
         )
 
 

@@ -1,10 +1,11 @@
 """The parts of an op's declaration, from which validation, InferShape, ListOps and admission derive."""
 
+import abc
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -95,11 +96,13 @@ class Output:
     on_request: bool = False
 
 
-class Program(Protocol):
+class Program(abc.ABC):
     """What an op works out once for all calls with the same shapes, types and attributes."""
 
     scratch_bytes: int  # a bound on what a task needs beside its inputs and results
+    shared_bytes: int = 0  # of the arrays that its launches share, which a device holds throughout
 
+    @abc.abstractmethod
     def task(self, inputs: Arrays, results: Arrays) -> Task:
         """Check the inputs' values, and say how to fill the results."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...protos.tensors import FLOATS, Array
-from ..kernels import Backend, DeviceArray, Launch, SoftmaxOptions
+from ..kernels import Backend, DeviceArray, Launch, Shared, SoftmaxOptions
 from ..task import Task
 from .declaration import (
     GRAD_OUTPUT,
@@ -22,6 +22,7 @@ from .declaration import (
     Input,
     Op,
     Output,
+    Program,
     Specs,
     number,
     one_of,
@@ -41,7 +42,7 @@ def _weighted(xp: Any, weight: DeviceArray, value: DeviceArray) -> DeviceArray:
     return xp.where((weight == 0) & ~xp.isnan(value), 0, weight * value)
 
 
-class _Program:
+class _Program(Program):
     """A loss by way of a kernel that gives each position's loss, and its gradient times a scale.
 
     The scale carries the reduction, the upstream gradient and the sample weights, so requests that differ
@@ -59,7 +60,8 @@ class _Program:
         logits = inputs["input"]
         self.kernel, self.real = kernel, arithmetic_type(logits.dtype)
         self.rows = rows = Rows(logits, axis_of(logits.shape, attributes), backend)
-        self.scratch_bytes = rows.scratch_bytes + (8 * rows.classes if "weight" in inputs else 0)
+        self.shared_bytes = self.real.itemsize * rows.classes if "weight" in inputs else 0
+        self.scratch_bytes = rows.scratch_bytes + self.shared_bytes
         self.reduced = attributes["reduction"] != "none"
         self.divisor = attributes["denominator"] if attributes["reduction"] == "mean" else 1.0
         self.options = SoftmaxOptions(
@@ -89,13 +91,13 @@ class _Task(Task):
         self._program, self._results = program, results
         self._reads = {alias: inputs[name].reshape(shape) for name, alias, shape in program.reads}
         self._writes = {alias: results[name].reshape(shape) for name, alias, shape in program.writes}
-        self._shared = {"weight": inputs["weight"].astype(program.real)} if "weight" in inputs else {}
+        weight = inputs["weight"].astype(program.real) if "weight" in inputs else None
+        self._shared = {} if weight is None else {"weight": Shared(weight)}
         self._sums = [0.0] * rows.slices if program.reduced and "output" in results else None
 
         self._total_weight = float(rows.positions)
         if "labels" in self._reads:
-            ignore_index, weight = program.options.ignore_index, self._shared.get("weight")
-            self._total_weight = weigh_labels(inputs["target"], rows.classes, ignore_index, weight)
+            self._total_weight = weigh_labels(inputs["target"], rows.classes, program.options.ignore_index, weight)
         self._divisor = self._total_weight if program.divisor is None else program.divisor
         upstream = float(inputs[GRAD_OUTPUT].item()) if program.reduced and GRAD_OUTPUT in inputs else 1.0
         self._scale = upstream / self._divisor if self._divisor else 0.0

@@ -18,6 +18,7 @@ from .declaration import (
     Input,
     Op,
     Output,
+    Program,
     Specs,
 )
 from .rows import Rows, arithmetic_type, class_axis
@@ -35,7 +36,7 @@ def _shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs
     return {"output": inputs["input"]}
 
 
-class _Program:
+class _Program(Program):
     """Both directions are gradients of the negated cross-entropy Σ t·log_softmax(x).
 
     The one for t is log_softmax(x) itself. The one for x, with the upstream gradient as t, is t − softmax·Σt.

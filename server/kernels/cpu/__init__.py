@@ -36,13 +36,16 @@ class CpuBackend:
 
     def run(self, launches: Sequence[Launch]) -> None:
         head = launches[0]
+        shared = {name: each.on_device(np.asarray) for name, each in head.shared.items()}
         if len(launches) == 1:
-            head.kernel(self, head.options, **head.reads, **head.writes, **head.shared)
+            head.kernel(self, head.options, **head.reads, **head.writes, **shared)
             return
         reads = {name: np.concatenate([each.reads[name] for each in launches]) for name in head.reads}
-        rows = len(next(iter(reads.values())))
-        writes = {name: np.empty((rows, *part.shape[1:]), part.dtype) for name, part in head.writes.items()}
-        head.kernel(self, head.options, **reads, **writes, **head.shared)
+        writes = {
+            name: np.empty((sum([len(each.writes[name]) for each in launches]), *part.shape[1:]), part.dtype)
+            for name, part in head.writes.items()
+        }
+        head.kernel(self, head.options, **reads, **writes, **shared)
         for name, joined in writes.items():
             end = 0
             for each in launches:
