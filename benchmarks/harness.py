@@ -26,7 +26,7 @@ def lossd_server(transport):
     """A fresh server with default settings on "tcp" or "unix". Yields its address and process id."""
     with tempfile.TemporaryDirectory() as folder:
         listen = f"unix:{folder}/socket" if transport == "unix" else "127.0.0.1:0"
-        flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning"]
+        flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning", "--device", "cpu"]
         with subprocess.Popen([sys.executable, "-m", "lossd.cli", "serve", *flags], stdout=subprocess.PIPE) as process:
             try:
                 yield json.loads(process.stdout.readline())["listen"], process.pid
@@ -116,14 +116,18 @@ def print_heading(*columns):
         if "model name" in line
     ]
     print(f"\n{joblib.cpu_count()} cores of {cpu[0] if cpu else platform.machine()}, PyTorch {torch.__version__}\n")
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    print_row(*columns)
+    print(f"{'|---' * len(columns)}|")
+
+
+def print_row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def print_comparison(work, peer, ours, theirs):
     ratios = [other / mine for mine, other in zip(ours, theirs)]
-    times = " | ".join(f"{1000 * statistics.median(seconds):.3g} ms" for seconds in (ours, theirs))
-    spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
-    print(f"| {work} | {peer} | {times} | {statistics.median(ratios):.1f}× ({spread}) |", flush=True)
+    times = [f"{1000 * statistics.median(seconds):.3g} ms" for seconds in (ours, theirs)]
+    print_row(work, peer, *times, f"{statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f})")
 
 
 def describe(shape):
