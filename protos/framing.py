@@ -19,6 +19,7 @@ from .tensors import Array
 
 LARGE_BYTES = 128 * 1024  # from this size on, a tensor travels in chunks or in a region
 CHUNK_BYTES = 512 * 1024
+_ERROR_BYTES = 4096  # a generous guess at a frame without a header
 
 Envelope = TypeVar("Envelope", pb.StreamRequest, pb.StreamResponse)
 Fields: TypeAlias = dict[str, Any]  # of a CallFrame or a ReplyFrame
@@ -42,7 +43,8 @@ def parse(kind: type[Envelope], message: bytes) -> tuple[Envelope, int, bytes | 
             end = _PREFIX.size + length
             if end <= len(message) and message.startswith(_prefix(call_id, length)):
                 rest = kind.FromString(message[end:])
-                if not rest.chunk_id and not rest.chunk:
+                # A field that comes again replaces the first, even with a zero, which only the size shows.
+                if not rest.chunk_id and not rest.chunk and rest.ByteSize() == len(message) - end:
                     return rest, call_id, memoryview(message)[_PREFIX.size : end]
         envelope = kind.FromString(message)
     except DecodeError:
@@ -107,7 +109,7 @@ class Outbox(Generic[Envelope]):
         for call_id, frame in self._frames.items():
             frames.append(frame)
             ended.append(call_id)
-            size += len(frame.get("header", b"")) + sum(map(len, frame.get("data", ())))
+            size += (len(frame.get("header", b"")) or _ERROR_BYTES) + sum(map(len, frame.get("data", ())))
             if size >= CHUNK_BYTES:
                 break
         for call_id in ended:
