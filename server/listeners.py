@@ -22,7 +22,7 @@ class StartupError(Exception):
 def _opening(address: str, flag: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, UnicodeError) as error:  # the last for a malformed host name
         reason = getattr(error, "strerror", None) or error
         raise StartupError(f"cannot listen on {address}: {reason}. Choose another address with {flag}.") from None
 
@@ -58,6 +58,8 @@ def _check_unused(path: Path) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(str(path)) == 0:
             raise OSError(errno.EADDRINUSE, "Address already in use")
+    if path.exists() and not path.is_socket():
+        raise OSError(errno.EEXIST, "it exists and is not a socket")
     path.parent.stat()
 
 
@@ -70,5 +72,7 @@ def export_metrics(metrics: Collector, address: str) -> Iterator[str]:
     with _opening(address, "--metrics"):
         server, _ = start_http_server(port, host.strip("[]"), registry)
     with server:
-        yield f"{host}:{server.server_port}"
-        server.shutdown()
+        try:
+            yield f"{host}:{server.server_port}"
+        finally:
+            server.shutdown()
