@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fcntl
 import itertools
+import logging
 import mmap
 import os
 import resource
@@ -15,6 +16,8 @@ from pathlib import Path
 from ..protos import sharing
 from ..protos.errors import InvalidArgument, Unavailable
 from ..protos.tensors import Array, Slot
+
+_log = logging.getLogger(__name__)
 
 _MOST_FOR_A_CLIENT = 64
 
@@ -42,17 +45,28 @@ class Regions:
 
     @contextlib.asynccontextmanager
     async def serve(self, path: Path) -> AsyncIterator[None]:
-        path.unlink(missing_ok=True)
+        """Shared memory only saves time, so a server that cannot have this socket goes on without it."""
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-            listener.bind(str(path))
+            try:
+                if path.is_socket():
+                    path.unlink()
+                listener.bind(str(path))
+            except OSError as error:
+                _log.warning("clients get no shared memory: cannot listen on %s: %s", path, error.strerror or error)
+            if not listener.getsockname():
+                yield
+                return
             path.chmod(0o600)
+            bound = path.stat()
             listener.listen()
             listener.setblocking(False)
             accepting = asyncio.create_task(self._accept(listener))
             try:
                 yield
             finally:
-                path.unlink(missing_ok=True)
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(path.stat(), bound):  # a successor may take the path during a drain
+                        path.unlink()
                 accepting.cancel()
                 await asyncio.wait([accepting])
 
@@ -89,11 +103,17 @@ class Regions:
         # Clients round sizes up, at most to the double.
         if not 0 < size <= 2 * self._memory_limit or len(regions) >= _MOST_FOR_A_CLIENT or self.count() >= self._most:
             return False
-        region = next(self._ids)
-        with os.fdopen(os.memfd_create("lossd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b", buffering=0) as file:
-            file.truncate(size)
-            # A client that could shrink the region could kill the server with SIGBUS.
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-            regions[region] = mmap.mmap(file.fileno(), size)
-            socket.send_fds(connection, [sharing.CREATED.pack(region)], [file.fileno()])
+        with contextlib.ExitStack() as stack:
+            try:
+                descriptor = os.memfd_create("lossd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+                stack.callback(os.close, descriptor)
+                os.ftruncate(descriptor, size)
+                # A client that could shrink the region could kill the server with SIGBUS.
+                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+                memory = mmap.mmap(descriptor, size)
+            except OSError:  # out of descriptors or memory, which must not end the session and its calls
+                return False
+            region = next(self._ids)
+            regions[region] = memory
+            socket.send_fds(connection, [sharing.CREATED.pack(region)], [descriptor])
         return True
