@@ -31,6 +31,7 @@ os.register_at_fork(after_in_child=_let_go_in_child)
 class _Connection:
     def __init__(self, path: Path, patience: float) -> None:
         self._lock = threading.Lock()
+        self._answer_due = False  # to a request for a region, perhaps one that was given up
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         _connections.add(self._socket)
         self.close = weakref.finalize(self, self._socket.close)
@@ -42,29 +43,52 @@ class _Connection:
         self.token, self.memory_limit = sharing.GREETING.unpack(greeting)
 
     def is_open(self) -> bool:
-        if not self.close.alive:
-            return False
+        return self.close.alive and not self._shows(select.POLLHUP)
+
+    def _shows(self, event: int) -> bool:
+        """Also true if the socket is closed, at either end."""
+        if (descriptor := self._socket.fileno()) < 0:
+            return True
         poll = select.poll()
-        poll.register(self._socket, select.POLLHUP)
-        return not poll.poll(0)
+        poll.register(descriptor, event)
+        return bool(poll.poll(0))
 
     def create(self, size: int) -> Block:
         with self._lock:
             try:
-                self._socket.settimeout(_PATIENCE_SECONDS)
-                self._socket.send(sharing.COMMAND.pack(sharing.CREATE, size))
-                packet, descriptors, _, _ = socket.recv_fds(self._socket, sharing.CREATED.size, 1)
-            except BaseException:
-                self.close()  # or the answer could be taken for that to the next command
+                region, memory = self._ask(size)
+            except TimeoutError:  # calls in flight still need the session
                 raise
-        if not descriptors:
-            raise OSError("the server has no region to give")
-        try:
-            block = Block(mmap.mmap(descriptors[0], size), sharing.CREATED.unpack(packet)[0])
-        finally:
-            os.close(descriptors[0])
-        weakref.finalize(block, _drop, self._socket, block.region).atexit = False
+            except BaseException:
+                self.close()  # or an answer could be taken for that to the next command
+                raise
+        if memory is None:
+            _drop(self._socket, region)
+            raise OSError("there is no region to be had")
+        block = Block(memory, region)
+        weakref.finalize(block, _drop, self._socket, region).atexit = False
         return block
+
+    def _ask(self, size: int) -> tuple[int, mmap.mmap | None]:
+        if self._answer_due:
+            if not self._shows(select.POLLIN):
+                raise TimeoutError
+            _drop(self._socket, self._read_answer()[0])
+        self._socket.settimeout(_PATIENCE_SECONDS)
+        self._socket.send(sharing.COMMAND.pack(sharing.CREATE, size))
+        self._answer_due = True
+        return self._read_answer()
+
+    def _read_answer(self) -> tuple[int, mmap.mmap | None]:
+        packet, descriptors, _, _ = socket.recv_fds(self._socket, sharing.CREATED.size, 1)
+        if not packet:
+            raise ConnectionResetError
+        self._answer_due, memory = False, None
+        for descriptor in descriptors:
+            with contextlib.suppress(OSError):
+                memory = mmap.mmap(descriptor, 0)
+            os.close(descriptor)
+        return sharing.CREATED.unpack(packet)[0], memory
 
 
 def _drop(connection: socket.socket, region: int) -> None:
@@ -80,7 +104,11 @@ class Session:
         self._pool = Pool(connection.create, later)
         self.token: bytes = connection.token
         self.memory_limit: int = connection.memory_limit
-        self.is_open, self.close = connection.is_open, connection.close
+        self.is_open, self._disconnect = connection.is_open, connection.close
+
+    def close(self) -> None:
+        self._disconnect()
+        self._pool.close()
 
     def take(self, nbytes: int) -> tuple[Array, Block] | None:
         """A region, or None if the stream must carry the bytes."""

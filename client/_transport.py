@@ -69,10 +69,10 @@ class Transport:
 
     def session(self, seconds_left: float, *, verify: bool) -> Session | None:
         """None where there is no shared memory. Without `verify` its server may have gone."""
-        if self._path is None or (self._session and not verify):
+        if self._path is None or (self._session and not verify) or seconds_left <= 0:
             return self._session
         with self._session_lock:
-            if self._session and not self._session.is_open():
+            if (session := self._session) and not session.is_open():
                 self._session = None
             if self._session is None and not self._closed and time.monotonic() > self._next_session:
                 try:
@@ -120,6 +120,7 @@ class Transport:
             call.fail(Cancelled("the client was closed during the call."))
         for channel in self._channels:
             channel.close()
-        if self._session:
-            self._session.close()
-        self._session = None
+        session, self._session = self._session, None
+        if session:
+            session.close()
+        self.pool.close()

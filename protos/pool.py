@@ -56,7 +56,7 @@ class Pool:
         # The garbage collector appends here, from any thread, even one that holds the lock.
         self._returned: deque[tuple[float, Block]] = deque()
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
-        self._sweep_due = False
+        self._sweep_due = self._closed = False
 
     def take(self, nbytes: int) -> tuple[Array, Block]:
         size = 1 << (nbytes - 1).bit_length()
@@ -69,8 +69,15 @@ class Pool:
         weakref.finalize(lent, self._give_back, block, _forks).atexit = False
         return lent, block
 
+    def close(self) -> None:
+        """Free the idle blocks now, and those that are lent as they come back."""
+        with self._lock:
+            self._closed = True
+            self._returned.clear()
+            self._idle.clear()
+
     def _give_back(self, block: Block, forks: int) -> None:
-        if block.reusable and forks == _forks:
+        if block.reusable and forks == _forks and not self._closed:
             self._returned.append((time.monotonic(), block))
 
     def _collect(self) -> None:
