@@ -1,12 +1,12 @@
 """The client in its blocking and non-blocking forms, and `connect`."""
 
-import contextlib
 import numbers
 import os
 import queue
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from typing import Any, Self
 
 import grpc
@@ -17,8 +17,10 @@ from ..protos.errors import Cancelled, InvalidArgument, LossdError, quoted
 from ..protos.tensors import Array, Spec
 from ._calls import Calls
 from ._exchange import Exchange, Outcome
+from ._future import CallFuture
 from ._private import PrivateServer
 from ._results import Results
+from ._timers import DeliveryThread, later
 from ._transport import Transport
 
 _LONGEST_TIMEOUT = 1e8  # three years, which gRPC can still express
@@ -39,11 +41,7 @@ def connect(address: str | None = None, *, timeout: float = 300.0) -> "Client":
     if address is None:
         server = PrivateServer()
         return Client(server.address, timeout, server)
-    if (
-        not isinstance(address, str)
-        or not address.strip()
-        or address.strip().lower().startswith(("http://", "https://"))
-    ):
+    if not isinstance(address, str) or re.fullmatch(r"|unix:|https?://.*", address.strip().lower()):
         raise InvalidArgument(f"the address must be a string, HOST:PORT or unix:PATH; got {quoted(address)}.")
     return Client(address, timeout)
 
@@ -51,7 +49,7 @@ def connect(address: str | None = None, *, timeout: float = 300.0) -> "Client":
 def _checked(timeout: object) -> float:
     if not isinstance(timeout, numbers.Real) or timeout != timeout:
         raise InvalidArgument(f"timeout must be a number of seconds; got {quoted(timeout)}.")
-    return min(float(timeout), _LONGEST_TIMEOUT)
+    return min(max(float(timeout), 0.0), _LONGEST_TIMEOUT)
 
 
 class _Link:
@@ -78,32 +76,14 @@ class _Link:
         if not self._declarations:
             self._declarations = {
                 op.name: {each.name: None for each in op.attributes} | {each.name: each.elements for each in op.inputs}
-                for op in self.ask("ListOps", pb.ListOpsRequest, lambda reply: reply.ops, timeout).result()
+                for op in self.ask("ListOps", pb.ListOpsRequest(), timeout).ops
             }
         return self._declarations
 
-    def ask(
-        self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None
-    ) -> Future[Any]:
-        future: Future[Any] = Future()
-
-        def on_done(call: "grpc.Future[Any]") -> None:
-            try:
-                _settle(future, read(call.result()))
-            except grpc.RpcError as error:
-                _settle(future, errors.from_rpc(error, transport.address))
-            except grpc.FutureCancelledError:
-                _settle(future, Cancelled("the call was cancelled."))
-
-        try:
-            transport = self.transport()
-            call = getattr(transport.stub, rpc).future(request(), timeout=self.seconds(timeout))
-        except LossdError as error:
-            _settle(future, error)
-        else:
-            call.add_done_callback(on_done)
-            _on_cancel(future, call.cancel)
-        return future
+    def ask(self, rpc: str, request: Any, timeout: float | None) -> Any:
+        """A unary call that needs no other thread, so that even a future's callback can wait for it."""
+        transport = self.transport()
+        return transport.invoke(getattr(transport.stub, rpc), request, self.seconds(timeout))
 
     def close(self) -> None:
         self._closed = True
@@ -115,25 +95,11 @@ class _Link:
             self._server.close()
 
 
-def _settle(future: Future[Any], outcome: object) -> None:
-    with contextlib.suppress(InvalidStateError):  # it was cancelled
-        if isinstance(outcome, LossdError):
-            future.set_exception(outcome)
-        else:
-            future.set_result(outcome)
-
-
-def _on_cancel(future: Future[Any], withdraw: Callable[[], object]) -> None:
-    def on_done(future: Future[Any]) -> None:
-        if future.cancelled():
-            withdraw()
-            future.set_running_or_notify_cancel()  # wakes wait() and as_completed()
-
-    future.add_done_callback(on_done)
-
-
 class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
-    """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns."""
+    """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns.
+
+    The first call that names an op waits for the server's list of ops.
+    """
 
     def __init__(self, link: _Link) -> None:
         self._link = link
@@ -144,24 +110,38 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
     def _compute(
         self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None
     ) -> Future[Results[Array]]:
-        future: Future[Results[Array]] = Future()
+        future: CallFuture[Results[Array]] = CallFuture()
         try:
             header, arrays = request()
-            exchange = Exchange(
-                self._link.transport(),
-                header,
-                self._link.seconds(timeout),
-                lambda outcome: _settle(future, outcome),
-            )
+            exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), future.settle)
             exchange.start(arrays, copy=True)
         except LossdError as error:
-            _settle(future, error)
+            future.settle(error)
         else:
-            _on_cancel(future, lambda: exchange.fail(Cancelled("the call was cancelled.")))
+            future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
         return future
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        return self._link.ask(rpc, request, read, timeout)
+        future: CallFuture[Any] = CallFuture()
+
+        def deliver() -> None:
+            try:
+                future.settle(read(call.result()))
+            except grpc.RpcError as error:
+                future.settle(errors.from_rpc(error, transport.address))
+            except grpc.FutureCancelledError:
+                future.settle(Cancelled("the call was cancelled."))
+
+        try:
+            transport = self._link.transport()
+            call = transport.invoke(getattr(transport.stub, rpc).future, request(), self._link.seconds(timeout))
+        except LossdError as error:
+            future.settle(error)
+        else:
+            # The caller's callbacks must not hold up gRPC's thread, which serves the whole connection.
+            call.add_done_callback(lambda _: later(0, deliver))
+            future.on_cancel(call.cancel)
+        return future
 
 
 class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
@@ -186,7 +166,7 @@ class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
         return self._link.declarations(timeout)
 
     def _compute(self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None) -> Results[Array]:
-        if threading.current_thread().name.startswith("lossd-"):
+        if isinstance(threading.current_thread(), DeliveryThread):
             raise LossdError(
                 "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
             )
@@ -204,4 +184,4 @@ class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
         return outcome
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        return self._link.ask(rpc, request, read, timeout).result()
+        return read(self._link.ask(rpc, request(), timeout))

@@ -13,6 +13,7 @@ from ..protos import errors, framing
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import LossdError, Unavailable
 from ..protos.tensors import Array
+from ._timers import DeliveryThread
 
 _METHOD = "/lossd.v1.LossService/Stream"
 
@@ -47,7 +48,7 @@ class Stream:
         self._outgoing: queue.SimpleQueue[tuple[framing.Fields, list[Array]] | int] = queue.SimpleQueue()
         open_stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
         replies = open_stream(self._messages())
-        threading.Thread(target=self._read, args=[replies], name="lossd-reader", daemon=True).start()
+        DeliveryThread(target=self._read, args=[replies], name="lossd-reader", daemon=True).start()
 
     def is_retired(self) -> bool:
         return time.monotonic() > self._retires or self._failure is not None

@@ -7,10 +7,14 @@ import threading
 from collections.abc import Callable
 
 
+class DeliveryThread(threading.Thread):
+    """A thread that ends calls and so runs their futures' callbacks. It cannot wait for a call."""
+
+
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="lossd-timers", daemon=True).start()
+    DeliveryThread(target=loop.run_forever, name="lossd-timers", daemon=True).start()
     return loop
 
 

@@ -6,12 +6,13 @@ import os
 import threading
 import time
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import grpc
 
 from ..protos.addresses import grpc_target, unix_path
-from ..protos.errors import Cancelled, LossdError
+from ..protos.errors import Cancelled, DeadlineExceeded, LossdError, from_rpc
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.pool import Pool, private_block
 from ._regions import Session
@@ -80,6 +81,18 @@ class Transport:
                 except OSError:
                     self._next_session = time.monotonic() + _SESSION_RETRY_SECONDS
             return self._session
+
+    def invoke(self, method: Callable[..., Any], request: object, seconds: float) -> Any:
+        """Call one of `stub`'s methods, with its errors translated."""
+        if seconds <= 0:
+            raise DeadlineExceeded("the call's timeout left it no time.")
+        try:
+            return method(request, timeout=seconds)
+        except grpc.RpcError as error:
+            raise from_rpc(error, self.address) from None
+        except ValueError:  # how gRPC says that another thread has closed the channel
+            self.check_open()
+            raise
 
     def check_open(self) -> None:
         if self._closed:
