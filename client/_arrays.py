@@ -40,10 +40,11 @@ def _read(tensor: Any) -> Array:
         return array.view(BFLOAT16) if is_bfloat16 else array
     if isinstance(tensor, np.ma.MaskedArray) and np.ma.is_masked(tensor):
         raise ValueError("it has masked elements; say what they stand for with .filled(value)")
-    if hasattr(tensor, "__dlpack__") and (
-        not hasattr(tensor, "__array__") or tensor.__dlpack_device__()[0] != _DLPACK_CPU
-    ):
-        return np.from_dlpack(tensor, device="cpu")
+    if hasattr(tensor, "__dlpack__"):
+        if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
+            return np.from_dlpack(tensor, device="cpu")
+        if not hasattr(tensor, "__array__"):
+            return np.from_dlpack(tensor)  # older exporters refuse to be asked for a device
     return np.asarray(tensor)
 
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from ..protos import lossd_pb2 as pb
-from ..protos.attributes import encode_attributes
 from ..protos.errors import InvalidArgument, quoted
-from ..protos.tensors import Array, Spec, decode_specs, encode_specs
+from ..protos.tensors import Array, Spec, decode_specs
 from ._arrays import as_array
-from ._headers import call_header, names, plain_attributes
+from ._headers import call_header, could_be_attribute, infer_shape_request, names
 from ._results import Results
 
 Arrays = TypeVar("Arrays")
@@ -83,8 +82,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         def request() -> pb.InferShapeRequest:
             inputs, attributes = self._sort(op, arguments, timeout)
             specs = {name: Spec(each.shape, each.dtype) for name, each in inputs.items()}
-            options = encode_attributes(plain_attributes(attributes))
-            return pb.InferShapeRequest(op=op, inputs=encode_specs(specs), attributes=options, outputs=names(outputs))
+            return infer_shape_request(op, specs, attributes, names(outputs))
 
         specs: Specs = self._ask("InferShape", request, lambda reply: Results(decode_specs(reply.outputs)), timeout)
         return specs
@@ -119,8 +117,10 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         for name, value in arguments.items():
             if value is None:
                 continue
-            # For a name that the op does not have, either choice gets the server's diagnosis.
-            elements = declared.get(name, "numeric" if name == "grad_output" or hasattr(value, "shape") else None)
+            if name in declared:
+                elements = declared[name]
+            else:  # either choice gets the server's diagnosis, if the value can be sent that way
+                elements = "numeric" if name == "grad_output" or not could_be_attribute(value) else None
             if elements:
                 inputs[name] = value if isinstance(value, Spec) else as_array(name, value, elements)
             else:

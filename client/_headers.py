@@ -27,8 +27,32 @@ def _plain(value: Any) -> Any:
     return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
+def could_be_attribute(value: Any) -> bool:
+    """A single number or string, or a flat list of integers."""
+    if isinstance(value, list | tuple):
+        return all(isinstance(item, int) for item in value)
+    return isinstance(value, int | float | str) or getattr(value, "ndim", None) == 0
+
+
 def names(wanted: str | Iterable[str]) -> tuple[str, ...]:
-    return (wanted,) if isinstance(wanted, str) else tuple(wanted)
+    try:
+        return (wanted,) if isinstance(wanted, str) else tuple(wanted)
+    except TypeError:
+        raise InvalidArgument(f"names must be strings; got {quoted(wanted)}") from None
+
+
+def infer_shape_request(
+    op: str, specs: Mapping[str, Spec], attributes: Mapping[str, Any], wanted: tuple[str, ...]
+) -> pb.InferShapeRequest:
+    options = encode_attributes(plain_attributes(attributes))
+    try:
+        return pb.InferShapeRequest(op=op, inputs=encode_specs(specs), attributes=options, outputs=wanted)
+    except (TypeError, UnicodeError):
+        raise _bad_names(op, *specs, *attributes, *wanted) from None
+
+
+def _bad_names(*given: object) -> InvalidArgument:
+    return InvalidArgument(f"names must be strings of valid Unicode; got {', '.join(map(quoted, given))}")
 
 
 def call_header(
@@ -43,7 +67,7 @@ def call_header(
         return _encode(method, op, specs, wanted, **plain_attributes(attributes))
     except (TypeError, UnicodeError):
         encode_attributes(plain_attributes(attributes))  # names the attribute, if one is the cause
-        raise InvalidArgument(f"names must be strings; got the op {quoted(op)} with {quoted(wanted)}") from None
+        raise _bad_names(op, *inputs, *attributes, *wanted) from None
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
