@@ -15,6 +15,8 @@ from ..protos.errors import Unavailable
 
 _log = logging.getLogger("lossd.server")
 
+_LONGEST_TEMP_FOLDER = 75  # a socket's whole path has room for about 100 bytes
+
 
 class PrivateServer:
     """A ready server on a Unix socket that only this user can reach. It ends with this object or process.
@@ -24,7 +26,8 @@ class PrivateServer:
     """
 
     def __init__(self, *, metrics: bool = False) -> None:
-        folder = tempfile.mkdtemp(prefix="lossd-")
+        too_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_FOLDER
+        folder = tempfile.mkdtemp(prefix="lossd-", dir="/tmp" if too_deep else None)
         self.address = f"unix:{folder}/socket"
         flags = [
             "--listen",
@@ -80,3 +83,5 @@ def _stop(process: "subprocess.Popen[str]", folder: str, owner: int) -> None:
         process.kill()  # it has no other callers to drain, and nothing to save
         process.wait()
         shutil.rmtree(folder, ignore_errors=True)
+    else:
+        process.poll()  # finds that it is no child of this fork, and so gives no warning that it still runs
