@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
-from ..client import Client, PrivateServer, connect
+from ..client import Client, PrivateServer, Unavailable, connect
 from ..protos.tensors import Array
 from .language_model import CONTEXT, Corpus, Model
 
@@ -39,8 +39,12 @@ def demo(
     console = Console(highlight=False)
     rng = np.random.default_rng(0)
     corpus = Corpus.load(rng)
-    with console.status("Starting a private server. The first start compiles its kernels."):
-        server = PrivateServer(metrics=True)
+    with console.status("Starting a private server. The first start compiles its kernels.", spinner="line"):
+        try:
+            server = PrivateServer(metrics=True)
+        except Unavailable as error:
+            typer.echo(f"lossd: {error}", err=True)
+            raise typer.Exit(1) from None
     with server, connect(server.address) as client:
         console.print(
             f"{workers} workers learn to predict the next of {len(corpus.vocabulary):,} words "
@@ -123,5 +127,5 @@ def _chart(console: Console, title: str, values: dict[str, float], style: str) -
     console.print(f"\n{title}", style="bold")
     top = np.nanmax(list(values.values()))
     for label, value in values.items():
-        bar = "█" * int(np.nan_to_num(np.ceil(_BAR * value / top)))
+        bar = ("#" if console.options.ascii_only else "█") * int(np.nan_to_num(np.ceil(_BAR * value / top)))
         console.print(f"{label:>10}  [cyan]{bar}[/] {style.format(value)}")

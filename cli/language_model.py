@@ -41,23 +41,23 @@ class Model:
         def normal(*shape: int) -> Array:
             return (0.1 * rng.standard_normal(shape)).astype(np.float32)
 
-        self._weights = [
+        self.weights = [
             normal(words, _EMBEDDING),
             normal(CONTEXT * _EMBEDDING, _HIDDEN),
             normal(_HIDDEN, words),
             normal(words),
         ]
-        self._moments = [(np.zeros_like(weight), np.zeros_like(weight)) for weight in self._weights]
+        self._moments = [(np.zeros_like(weight), np.zeros_like(weight)) for weight in self.weights]
         self._steps = 0
 
     def forward(self, contexts: Array) -> tuple[Array, Array]:
         """The logits, and the hidden layer that `backward` needs."""
-        table, inner, outer, bias = self._weights
+        table, inner, outer, bias = self.weights
         hidden = np.tanh(table[contexts].reshape(len(contexts), -1) @ inner)
         return hidden @ outer + bias, hidden
 
     def backward(self, contexts: Array, hidden: Array, grad_logits: Array) -> list[Array]:
-        table, inner, outer, _ = self._weights
+        table, inner, outer, _ = self.weights
         grad_hidden = (grad_logits @ outer.T) * (1 - hidden**2)
         grad_table = np.zeros_like(table)
         np.add.at(grad_table, contexts, (grad_hidden @ inner.T).reshape(*contexts.shape, -1))
@@ -67,7 +67,7 @@ class Model:
     def step(self, gradients: list[Array], rate: float) -> None:
         self._steps += 1
         rate *= (1 - 0.99**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        for weight, (mean, square), gradient in zip(self._weights, self._moments, gradients):
+        for weight, (mean, square), gradient in zip(self.weights, self._moments, gradients):
             mean += 0.1 * (gradient - mean)
             square += 0.01 * (gradient**2 - square)
             weight -= rate * mean / (np.sqrt(square) + 1e-8)
