@@ -3,14 +3,20 @@
 import contextlib
 import json
 import os
+import re
+import signal
+import socket
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import urllib.request
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
+
+FIND_SUPPORT = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n"
 
 
 def clean_environment(**variables):
@@ -28,13 +34,13 @@ class Server:
         self._log = Path(self._folder.name, "log")
         listen = f"unix:{self._folder.name}/socket" if unix else "127.0.0.1:0"
         program = f"{prelude}\nfrom lossd.cli import app\napp(prog_name='lossd')"
-        defaults = ["--listen", listen, "--metrics", "127.0.0.1:0", "--device", "cpu"]  # later flags win
+        defaults = {"LOSSD_LISTEN": listen, "LOSSD_METRICS": "127.0.0.1:0", "LOSSD_DEVICE": "cpu"}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, "serve", *defaults, *map(str, flags)],
+                [sys.executable, "-P", "-c", program, "serve", *map(str, flags)],
                 stdout=subprocess.PIPE,
                 stderr=log,
-                env=clean_environment(**env or {}),
+                env=clean_environment(**defaults | (env or {})),
             )
 
     def __enter__(self):
@@ -55,6 +61,9 @@ class Server:
         self.process.communicate()
         self._folder.cleanup()
 
+    def exit_status(self):
+        return self.process.wait(60)
+
     def log(self):
         return self._log.read_text()
 
@@ -62,6 +71,9 @@ class Server:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://{self.metrics_address}/metrics") as page:
             return page.read().decode()
+
+    def wait_until_idle(self):
+        eventually(lambda: self.metric("lossd_in_flight_bytes") == 0)
 
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels."""
@@ -73,9 +85,48 @@ class Server:
         )
 
 
+def _start_python(source, *arguments, env=None):
+    """A user's script, with warnings as errors. It may import from `support`."""
+    return subprocess.Popen(
+        [sys.executable, "-P", "-W", "error", "-c", FIND_SUPPORT + textwrap.dedent(source), *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=clean_environment(**env or {}),
+        start_new_session=True,
+    )
+
+
+@contextlib.contextmanager
+def running_python(source, *arguments, env=None):
+    """The script's process, which is killed after the block with any children that it forked."""
+    with _start_python(source, *arguments, env=env) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_python(source, *arguments, env=None):
+    """What the script prints. It must end by itself, with status 0 and no Python error or warning."""
+    with running_python(source, *arguments, env=env) as process:
+        output, errors = process.communicate(timeout=90)
+    assert process.returncode == 0, errors
+    assert not re.search("Traceback|Exception|Warning", errors), errors
+    return output
+
+
 def eventually(condition, seconds=30):
     """Wait until `condition()` holds. The limit only keeps a failure from hanging."""
     ends = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < ends, "the condition never held"
         time.sleep(0.02)
+
+
+def free_address():
+    """A loopback port that was free a moment ago, for when a test must know it before the server is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"

@@ -1,0 +1,141 @@
+"""Each script forks as a DataLoader does, in a process of its own so that pytest's is never forked."""
+
+import textwrap
+
+from support.gates import on_both_transports
+from support.servers import run_python
+
+START = """
+import os, signal, threading, warnings
+from support.problems import LARGE, SMALL, assert_solves, assert_works, problem
+from lossd.client import LossdError, connect
+
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # from Python 3.12 on, with any threads
+
+def fork(work):
+    if child := os.fork():
+        return child
+    signal.alarm(30)
+    work()
+    sys.exit()  # which, unlike os._exit, frees what the child has inherited
+
+def join(child):
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert status == 0, f"the child ended with {status}"
+
+client = connect(*sys.argv[1:])
+"""
+
+
+def run(script, *arguments):
+    run_python(START + textwrap.dedent(script), *arguments)
+
+
+def test_a_child_may_use_close_drop_or_ignore_the_client_and_the_parent_goes_on(server):
+    script = """
+        import gc
+
+        def use():
+            assert_works(client)
+            assert_works(client, LARGE)
+            assert client.list_ops()
+
+        def use_another():
+            with connect(sys.argv[1]) as another:
+                assert_works(another, LARGE)
+
+        def drop():
+            global client
+            del client
+            gc.collect()
+
+        for work in use, use_another, lambda: client.close(), drop, lambda: None:
+            use()
+            join(fork(work))
+        use()
+    """
+    run(script, server.address)
+
+
+def test_forking_while_other_threads_call_disturbs_neither_side(server):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+
+        def keep_calling(shape):
+            while not done.is_set():
+                assert_works(client, shape)
+                client.list_ops()
+
+        def work():
+            signal.alarm(30)
+            try:
+                assert_works(client)
+                assert_works(client, LARGE)
+            except LossdError as error:
+                assert "fork" in str(error), error
+            os._exit(0)
+
+        done, pool = threading.Event(), ThreadPoolExecutor()
+        callers = [pool.submit(keep_calling, shape) for shape in (SMALL, SMALL, LARGE)]
+        try:
+            for _ in range(12):
+                assert_works(client)
+                join(fork(work))
+        finally:
+            done.set()
+        [caller.result() for caller in callers]
+    """
+    run(script, server.address)
+
+
+def test_a_result_that_a_child_holds_is_not_overwritten_by_its_parents_calls(unix_server):
+    script = """
+        def check_later():
+            os.read(waiting, 1)
+            assert_solves(out, *problem(*LARGE))
+
+        out = client.cross_entropy(*problem(*LARGE))
+        waiting, wake = os.pipe()
+        child = fork(check_later)
+        del out
+        for seed in range(1, 5):
+            assert_works(client, LARGE, seed)
+        os.write(wake, b"!")
+        join(child)
+    """
+    run(script, unix_server.address)
+
+
+@on_both_transports
+def test_a_child_that_waits_for_its_parents_call_is_told_so(gated):
+    script = """
+        def wait():
+            for method in future.result, future.exception:
+                try:
+                    method()
+                except LossdError as error:
+                    assert "fork" in str(error)
+                else:
+                    raise AssertionError
+            future.cancel()
+
+        future = client.futures.cross_entropy(*problem(*LARGE))
+        join(fork(wait))
+        assert not future.done()
+    """
+    with gated.busy():
+        run(script, gated.address)
+
+
+def test_a_childs_end_leaves_the_private_server_running():
+    script = """
+        def use_and_close():
+            assert_works(client, LARGE)
+            client.close()
+
+        assert_works(client)
+        join(fork(use_and_close))
+        join(fork(lambda: None))
+        assert_works(client, LARGE)
+    """
+    run(script)
