@@ -26,7 +26,7 @@ from ._transport import Transport
 _LONGEST_TIMEOUT = 1e8  # three years, which gRPC can still express
 
 # Transports that a child process inherited. Using, closing or freeing one can hang it, or harm its parent.
-_inherited: list[Transport] = []
+_inherited: set[Transport] = set()
 
 
 def connect(address: str | None = None, *, timeout: float = 300.0) -> "Client":
@@ -65,7 +65,7 @@ class _Link:
         if self._closed:
             raise Cancelled("the client is closed.")
         if self._transport.pid != os.getpid():
-            _inherited.append(self._transport)
+            _inherited.add(self._transport)
             self._transport = Transport(self._transport.address, self._server)
         return self._transport
 
@@ -90,7 +90,7 @@ class _Link:
         if self._transport.pid == os.getpid():
             self._transport.close()
         else:
-            _inherited.append(self._transport)
+            _inherited.add(self._transport)
         if self._server:
             self._server.close()
 

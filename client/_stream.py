@@ -13,6 +13,7 @@ from ..protos import errors, framing
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import LossdError, Unavailable
 from ..protos.tensors import Array
+from ._forks import OpenRpc
 from ._timers import DeliveryThread
 
 _METHOD = "/lossd.v1.LossService/Stream"
@@ -47,8 +48,20 @@ class Stream:
         # A frame with its chunked tensors, or the id of a call to cancel.
         self._outgoing: queue.SimpleQueue[tuple[framing.Fields, list[Array]] | int] = queue.SimpleQueue()
         open_stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
-        replies = open_stream(self._messages())
-        DeliveryThread(target=self._read, args=[replies], name="lossd-reader", daemon=True).start()
+        rpc = OpenRpc(self._retire_if_idle)
+        try:
+            replies = open_stream(self._messages())
+            DeliveryThread(target=self._read, args=[replies, rpc], name="lossd-reader", daemon=True).start()
+        except BaseException:
+            rpc.close()
+            raise
+
+    def _retire_if_idle(self) -> bool:
+        if self._calls:
+            return False
+        self._retires = 0.0
+        self._outgoing.put(0)  # wakes the writer, with an id that no call has
+        return True
 
     def is_retired(self) -> bool:
         return time.monotonic() > self._retires or self._failure is not None
@@ -104,7 +117,7 @@ class Stream:
                 self._failure = self._failure or Unavailable("the stream was retired.")
             return self._failure is not None
 
-    def _read(self, replies: Iterator[bytes]) -> None:
+    def _read(self, replies: Iterator[bytes], rpc: OpenRpc) -> None:
         failure: LossdError = Unavailable(f"lossd at {self._address} ended the stream.")
         try:
             for message in replies:
@@ -113,6 +126,7 @@ class Stream:
             failure = errors.from_rpc(error, self._address)
         except Exception as error:
             failure = LossdError(f"the reply from {self._address} could not be read: {error!r}")
+        rpc.close()
         with self._lock:
             self._failure, calls, self._calls = failure, self._calls, {}
         self._assemblies.clear()

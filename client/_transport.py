@@ -15,6 +15,7 @@ from ..protos.addresses import grpc_target, unix_path
 from ..protos.errors import Cancelled, DeadlineExceeded, LossdError, from_rpc
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.pool import Pool, private_block
+from ._forks import OpenRpc, check_usable
 from ._regions import Session
 from ._stream import Stream
 from ._timers import later
@@ -44,6 +45,7 @@ class Transport:
     """Large calls have a connection of their own, so that small ones do not wait behind their bytes."""
 
     def __init__(self, address: str, server: object = None) -> None:
+        check_usable()
         self.address, self.pid = address, os.getpid()
         self._server = server  # a private one lives as long as any call to it
         self._path = unix_path(address)
@@ -86,13 +88,20 @@ class Transport:
         """Call one of `stub`'s methods, with its errors translated."""
         if seconds <= 0:
             raise DeadlineExceeded("the call's timeout left it no time.")
+        rpc, reply = OpenRpc(), None
         try:
-            return method(request, timeout=seconds)
+            reply = method(request, timeout=seconds)
         except grpc.RpcError as error:
             raise from_rpc(error, self.address) from None
         except ValueError:  # how gRPC says that another thread has closed the channel
             self.check_open()
             raise
+        finally:
+            if isinstance(reply, grpc.Future):
+                reply.add_done_callback(lambda _: rpc.close())
+            else:
+                rpc.close()
+        return reply
 
     def check_open(self) -> None:
         if self._closed:

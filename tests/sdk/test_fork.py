@@ -57,6 +57,24 @@ def test_a_child_may_use_close_drop_or_ignore_the_client_and_the_parent_goes_on(
     run(script, server.address)
 
 
+def test_every_child_that_is_forked_between_calls_works(tcp_server):
+    script = """
+        import random
+
+        def work():
+            assert_works(client)
+            assert_works(client, shapes[1])
+            os._exit(0)
+
+        rng, shapes = random.Random(0), [SMALL, (40, 1000)]  # which use different connections
+        for _ in range(40):
+            for shape in rng.choices(shapes, k=3):
+                assert_works(client, shape)
+            join(fork(work))
+    """
+    run(script, tcp_server.address)
+
+
 def test_forking_while_other_threads_call_disturbs_neither_side(server):
     script = """
         from concurrent.futures import ThreadPoolExecutor
@@ -67,7 +85,6 @@ def test_forking_while_other_threads_call_disturbs_neither_side(server):
                 client.list_ops()
 
         def work():
-            signal.alarm(30)
             try:
                 assert_works(client)
                 assert_works(client, LARGE)
@@ -78,7 +95,7 @@ def test_forking_while_other_threads_call_disturbs_neither_side(server):
         done, pool = threading.Event(), ThreadPoolExecutor()
         callers = [pool.submit(keep_calling, shape) for shape in (SMALL, SMALL, LARGE)]
         try:
-            for _ in range(12):
+            for _ in range(30):
                 assert_works(client)
                 join(fork(work))
         finally:
@@ -107,10 +124,10 @@ def test_a_result_that_a_child_holds_is_not_overwritten_by_its_parents_calls(uni
 
 
 @on_both_transports
-def test_a_child_that_waits_for_its_parents_call_is_told_so(gated):
+def test_a_child_that_is_forked_during_a_call_gets_clear_errors(gated):
     script = """
         def wait():
-            for method in future.result, future.exception:
+            for method in future.result, future.exception, client.list_ops, lambda: connect(sys.argv[1]):
                 try:
                     method()
                 except LossdError as error:
