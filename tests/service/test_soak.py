@@ -41,4 +41,4 @@ def test_memory_descriptors_and_regions_level_off(unix):
             wear()
         eventually(lambda: process.num_fds() <= descriptors)
         eventually(lambda: process.memory_info().rss < memory + 100 * 2**20)
-        assert "Traceback" not in server.log()
+        assert server.metric("lossd_requests_total", code="INTERNAL") == 0
