@@ -45,14 +45,14 @@ def test_reflection_describes_the_service(channel):
     assert methods >= {"Forward", "Backward", "CrossEntropy", "InferShape", "ListOps", "Stream"}
 
 
-def test_a_call_outlasts_many_keepalive_pings(gated):
+def test_a_call_outlasts_five_keepalive_pings(gated):
     logits, target = problem(*SMALL)
     eager = ("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)
     with open_channel(gated.address, *eager) as channel:
         with gated.busy():
             request = pb.CrossEntropyRequest(logits=tensor(logits), target=tensor(target))
             future = gated.queue(LossServiceStub(channel).CrossEntropy.future, request)
-            time.sleep(1.5)
+            time.sleep(6)  # gRPC sends one a second at most
         assert future.result().HasField("loss")
 
 
