@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from ..protos import errors
 from ..protos import lossd_pb2 as pb
@@ -49,10 +50,16 @@ class LossService:
     def handler(self) -> grpc.GenericRpcHandler:
         """Written out, not generated, because Stream does its own encoding."""
 
-        def unary(method: Any, request: Any) -> Any:
-            return grpc.unary_unary_rpc_method_handler(
-                method, request.FromString, lambda reply: reply.SerializeToString()
-            )
+        def unary(method: Any, kind: Any) -> Any:
+            async def serve(message: bytes, context: Context) -> Any:
+                try:
+                    request = kind.FromString(message)
+                except DecodeError:  # for which gRPC would say UNKNOWN, and log a traceback
+                    error = InvalidArgument(f"the request is not a valid {kind.__name__}.")
+                    await self._refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
+                return await method(request, context)
+
+            return grpc.unary_unary_rpc_method_handler(serve, None, lambda reply: reply.SerializeToString())
 
         methods = {
             "Forward": unary(self._forward, pb.ForwardRequest),
