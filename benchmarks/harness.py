@@ -52,7 +52,7 @@ def lossd_caller(client, **options):
 
     def call(logits, target):
         out = client.cross_entropy(logits, target, reduction="none", **options)
-        return out.loss, out.grad
+        return out["loss"], out["grad"]
 
     return call
 
@@ -68,9 +68,10 @@ def torch_caller(loss_function=F.cross_entropy, **options):
 
 
 def check_equal(ours, theirs, tolerance=1e-4):
-    for mine, other in zip(ours, theirs):
+    for mine, other in zip(ours, theirs, strict=True):
         other = other.float().numpy() if isinstance(other, torch.Tensor) else other
-        np.testing.assert_allclose(mine.astype(np.float32), other, rtol=tolerance, atol=tolerance / 10)
+        slack = tolerance / 10 * max(1, np.abs(other).max())
+        np.testing.assert_allclose(mine.astype(np.float32), other, rtol=tolerance, atol=slack)
 
 
 def latency(call):

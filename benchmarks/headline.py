@@ -4,7 +4,6 @@ import argparse
 import functools
 import importlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,11 +22,9 @@ from harness import (
     seconds_per_call,
     torch_caller,
 )
+from in_process import Kernels
 
 from lossd.client import connect
-from lossd.server import Settings
-from lossd.server.kernels import SoftmaxOptions
-from lossd.server.kernels.cpu import CpuBackend
 
 # The first shape of each kind is the headline's; `--nearby` adds the others.
 SHAPES = {
@@ -75,41 +72,14 @@ def against_eager(shapes):
             compare("`unix:`", "PyTorch eager in process", shape, lossd_caller(client), torch_caller())
 
 
-def kernel_caller(shape, pool, backend):
-    """The kernel on each of the server's threads, writing to an array that is used again."""
-    rows, _ = shape
-    loss, scale = np.empty((rows, 1, 1), np.float32), np.ones((rows, 1, 1), np.float32)
-    grad = np.empty((*shape, 1), np.float32)
-    parts = [slice(rows * k // backend.workers, rows * (k + 1) // backend.workers) for k in range(backend.workers)]
-
-    def call(logits, target):
-        arrays = {
-            "logits": logits[..., None],
-            "labels": target[:, None, None],
-            "scale": scale,
-            "loss": loss,
-            "grad": grad,
-        }
-        list(
-            pool.map(
-                lambda part: backend.row_softmax(SoftmaxOptions(), **{k: v[part] for k, v in arrays.items()}), parts
-            )
-        )
-        return loss[:, 0, 0], grad[..., 0]
-
-    return call
-
-
 def kernel_alone(shapes):
-    backend = CpuBackend(Settings().threads)
-    compiled = torch_caller(torch.compile(F.cross_entropy, dynamic=False))
-    with ThreadPoolExecutor(backend.workers) as pool:
-        for shape in shapes["large"]:
-            kernel, (logits, target) = kernel_caller(shape, pool, backend), batch(shape)
-            compare("the kernel alone", "`torch.compile`", shape, kernel, compiled)
-            contenders = functools.partial(kernel, logits, target), functools.partial(np.copyto, logits.copy(), logits)
-            times = alternate(*[functools.partial(latency, call) for call in contenders])
-            print_comparison(f"{describe(shape)}, the kernel alone", "one copy of the array", *times)
+    kernel, compiled = lossd_caller(Kernels()), torch_caller(torch.compile(F.cross_entropy, dynamic=False))
+    for shape in shapes["large"]:
+        compare("the kernel alone", "`torch.compile`", shape, kernel, compiled)
+        logits, target = batch(shape)
+        contenders = functools.partial(kernel, logits, target), functools.partial(np.copyto, logits.copy(), logits)
+        times = alternate(*[functools.partial(latency, call) for call in contenders])
+        print_comparison(f"{describe(shape)}, the kernel alone", "one copy of the array", *times)
 
 
 def main():

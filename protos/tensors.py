@@ -95,12 +95,17 @@ def decode_spec(message: pb.TensorSpec) -> Spec:
     name = quoted(message.name)
     if message.dtype not in _DTYPES:
         raise InvalidArgument(f"{name} has no known dtype; use one such as DTYPE_FLOAT32 or DTYPE_INT64")
-    if len(message.shape) > MAX_RANK:
-        raise InvalidArgument(f"{name} has {len(message.shape)} axes, but the limit is {MAX_RANK}")
-    shape = tuple(message.shape)
-    if any(size < -1 for size in shape) or math.prod(size for size in shape if size > 0) > _MAX_EXTENT:
+    shape = tuple(None if size == -1 else size for size in message.shape)
+    check_limits(name, shape)
+    return Spec(shape, _DTYPES[message.dtype])
+
+
+def check_limits(name: str, shape: Shape) -> None:
+    if len(shape) > MAX_RANK:
+        raise InvalidArgument(f"{name} has {len(shape)} axes, but the limit is {MAX_RANK}")
+    sizes = list(filter(None, shape))
+    if min(sizes, default=0) < 0 or math.prod(sizes) > _MAX_EXTENT:
         raise InvalidArgument(f"{name} has shape {quoted(shape)}, which no array can have")
-    return Spec([None if size == -1 else size for size in shape], _DTYPES[message.dtype])
 
 
 def decode_specs(messages: Iterable[pb.TensorSpec]) -> dict[str, Spec]:

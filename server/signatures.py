@@ -8,7 +8,7 @@ from typing import Any
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import decode_attribute
 from ..protos.errors import InvalidArgument, quoted
-from ..protos.tensors import FLOATS, Spec, decode_spec
+from ..protos.tensors import FLOATS, Spec, check_limits, decode_spec
 from .ops import OPS
 from .ops.declaration import GRAD_OUTPUT, Attributes, Op, Specs, agree, gradient_of
 
@@ -48,6 +48,12 @@ def check(header: pb.CallHeader) -> Signature:
     if problems:
         raise InvalidArgument(f"{op.name}: " + "\n".join(problems))
     specs = {**outputs, **{gradient_of(name): spec for name, spec in inputs.items()}}
+    for result in list(names):
+        if parts := [name for name in outputs if name.startswith(f"{result}.")]:
+            whole = names.pop(result)
+            names |= {part: whole + part.removeprefix(result) for part in parts}
+    for result, name in names.items():
+        check_limits(f"{op.name}: the result {name}", specs[result].shape)
     return Signature(op, inputs, attributes, {result: specs[result] for result in names}, names)
 
 
@@ -95,7 +101,9 @@ def _check_attributes(op: Op, given: Mapping[str, pb.Attribute], problems: list[
     attributes: dict[str, Any] = {}
     for each in op.attributes:
         value = decode_attribute(given[each.name]) if each.name in given else None
-        if value is None:
+        if value is None and each.required:
+            problems.append(f"{each.name} is missing.")
+        elif value is None:
             attributes[each.name] = each.default
         elif (clean := each.domain.clean(value)) is not None:
             attributes[each.name] = clean
@@ -114,6 +122,8 @@ def _result_names(op: Op, header: pb.CallHeader, inputs: Specs, problems: list[s
     wanted = set(header.wanted)
     differentiable = [each.name for each in op.inputs if each.differentiable]
     if header.method == pb.METHOD_BACKWARD:
+        if not differentiable:
+            problems.append("it has no gradient.")
         problems += _unknown("gradient", wanted, differentiable)
         wanted = wanted or {name for name in differentiable if name != "target" and name in inputs}
         chosen = _check_gradients([name for name in differentiable if name in wanted], inputs, problems)

@@ -67,6 +67,14 @@ class SoftmaxOptions(NamedTuple):
     logit_scale: float = 1.0
 
 
+class Window(NamedTuple):
+    """How a convolution's filters move over its images, as (height, width) pairs."""
+
+    stride: tuple[int, int]
+    padding: tuple[int, int]
+    dilation: tuple[int, int]
+
+
 class Backend(Hashable, Protocol):
     name: str
     xp: ModuleType
@@ -109,4 +117,56 @@ class Backend(Hashable, Protocol):
         Arrays with a class axis have any float type and strides, and a gradient may lie over its input.
         Those with a value for each position are contiguous and shaped (outer, 1, inner). They and `weight`
         have the type of the arithmetic, float32 or float64, except that `labels` and `argmax` are int64.
+        """
+
+    def rectify(
+        self,
+        threshold: float,
+        *,
+        input: DeviceArray,
+        slope: DeviceArray | None = None,
+        grad_output: DeviceArray | None = None,
+        out: DeviceArray | None = None,
+        slope_terms: DeviceArray | None = None,
+    ) -> None:
+        """A rectifier on (outer, channels, inner) arrays or, given the upstream gradient g, its gradients.
+
+                        without `slope`                     with one for each channel
+            out         x ≤ threshold ? threshold : x       x > 0 ? x : slope·x
+            out, for g  x ≤ threshold ? 0 : g               x > 0 ? g : slope·g
+            slope_terms                                     x > 0 ? 0 : x·g
+
+        where a zero slope times ∞ is 0. The arrays are contiguous and have any float type, but for `slope` and
+        `slope_terms`, which have that of the arithmetic on `input`. `out` may lie over `input`.
+        """
+
+    def gather_reduce(
+        self,
+        *,
+        source: DeviceArray,
+        rows: DeviceArray,
+        lengths: DeviceArray,
+        out: DeviceArray,
+        factors: DeviceArray | None = None,
+        divisors: DeviceArray | None = None,
+        maximum: bool = False,
+        winners: DeviceArray | None = None,
+    ) -> None:
+        """Term k is factors[k]·source[rows[k]]. Row i of `out` sums the next lengths[i] terms, over divisors[i].
+
+        Terms are added in order, in float64, and none add up to 0. With `maximum` a column takes its first NaN or
+        else its first largest term, and `winners` gets that term's row, or −1 if there is none.
+
+        All arrays are contiguous. `source` and `out` are matrices of any float type, `factors` and `divisors`
+        are float64, and the others int64.
+        """
+
+    def depthwise(
+        self, window: Window, computes: str, *, images: DeviceArray, filters: DeviceArray, features: DeviceArray
+    ) -> None:
+        """A convolution of (N, G, 1, H, W) images with (G, O, 1, KH, KW) filters to (N, G, O, H′, W′) features.
+
+        `computes` names the array to write: the features, or else the gradient of the images or of the filters,
+        for which `features` holds the upstream gradient. Taps that fall on padding are left out. The arrays are
+        contiguous, and all float32 or all float64.
         """

@@ -60,16 +60,38 @@ def one_of(*choices: str) -> Domain:
 
 def number(words: str, allows: Callable[[float], bool]) -> Domain:
     def clean(value: Value) -> float | None:
-        if isinstance(value, bool) or not isinstance(value, int | float):
-            return None
-        return float(value) if math.isfinite(value) and allows(value) else None
+        return float(value) if isinstance(value, int | float) and type(value) is not bool and allows(value) else None
 
     return Domain(words, clean)
 
 
+def integer(least: int) -> Domain:
+    return Domain(
+        f"an integer, {least} or more", lambda value: value if type(value) is int and value >= least else None
+    )
+
+
+def integers(least: int) -> Domain:
+    def clean(value: Value) -> tuple[int, ...] | None:
+        return value if isinstance(value, tuple) and all(each >= least for each in value) else None
+
+    return Domain(f"a list of integers, each {least} or more", clean)
+
+
+def pair(least: int) -> Domain:
+    def clean(value: Value) -> tuple[int, ...] | None:
+        both = integers(least).clean((value, value) if type(value) is int else value)
+        return both if both and len(both) == 2 and max(both) < 2**31 else None
+
+    return Domain(f"an integer or a (height, width) pair, from {least} to 2^31 - 1", clean)
+
+
+FLAG = Domain("true or false", lambda value: bool(value) if value in (0, 1) else None)
 INTEGER = Domain("an integer", lambda value: value if type(value) is int else None)
-POSITIVE = number("a finite number above 0", lambda value: value > 0)
-NOT_NEGATIVE = number("a finite number, 0 or more", lambda value: value >= 0)
+ANY_NUMBER = number("a number", lambda value: True)
+FINITE = number("a finite number", math.isfinite)
+POSITIVE = number("a finite number above 0", lambda value: 0 < value < math.inf)
+NOT_NEGATIVE = number("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
 
 
 @dataclass(frozen=True)
@@ -87,6 +109,7 @@ class Attribute:
     doc: str
     domain: Domain
     default: Value | None = None
+    required: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,6 +143,9 @@ class Op:
 
     So that one message has all of a request's problems, it also runs when some are already known: an input
     or attribute that is missing or wrong in itself is then absent from its mapping.
+
+    A size that depends on values is None. A gradient that comes in parts has a spec for each, under a name
+    such as "grad_weight.indices".
     """
 
     prepare: Callable[[Specs, Attributes, Collection[str], Backend], Program]
@@ -137,3 +163,13 @@ def agree(first: Shape, second: Shape) -> bool:
 def merged(first: Shape, second: Shape) -> Shape:
     """What two shapes that agree tell together."""
     return tuple(b if a is None else a for a, b in zip(first, second))
+
+
+def axis_from_front(shape: Shape, axis: int, problems: list[str]) -> int | None:
+    """None if the input has no such axis."""
+    rank = len(shape)
+    if -rank <= axis < rank:
+        return axis % rank
+    needs = f"needs one from {-rank} to {rank - 1}" if rank else "has none"
+    problems.append(f"axis is {axis}, but input {shape} {needs}.")
+    return None

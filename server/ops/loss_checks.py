@@ -5,6 +5,7 @@ import numpy as np
 from ...protos.errors import InvalidArgument
 from ...protos.tensors import FLOATS, Array, Shape, Spec
 from .declaration import Attributes, Specs, agree, merged
+from .indices import are_below, element
 from .rows import arithmetic_type, class_axis
 
 _LABELS_AT_ONCE = 65536  # keeps the temporaries small and in cache
@@ -92,25 +93,20 @@ def weigh_labels(labels: Array, classes: int, ignore_index: int, weight: Array |
     flat, total = labels.ravel(), 0.0
     for start in range(0, len(flat), _LABELS_AT_ONCE):
         block = counted = flat[start : start + _LABELS_AT_ONCE]
-        if 0 <= ignore_index < classes or not _are_classes(block, classes):
+        if 0 <= ignore_index < classes or not are_below(block, classes):
             counted = block[block != ignore_index]
-            if len(counted) and not _are_classes(counted, classes):
+            if not are_below(counted, classes):
                 raise _out_of_range(labels, start, classes, ignore_index)
         total += len(counted) if weight is None else float(weight[counted].sum(dtype=np.float64))
     return total
 
 
-def _are_classes(labels: Array, classes: int) -> bool:
-    # argmin and argmax take a fraction of the time of min and max on a short array.
-    return bool(labels.item(labels.argmin()) >= 0 and labels.item(labels.argmax()) < classes)
-
-
 def _out_of_range(labels: Array, start: int, classes: int, ignore_index: int) -> InvalidArgument:
     block = labels.reshape(-1)[start : start + _LABELS_AT_ONCE]
     index = start + int(np.argmax(((block < 0) | (block >= classes)) & (block != ignore_index)))
-    position, label = [int(n) for n in np.unravel_index(index, labels.shape)], labels.item(index)
+    label = labels.item(index)
     hint = " Classes count from 0." if label == classes else f" If it marks padding, pass ignore_index={label}."
     return InvalidArgument(
-        f"target{position or ''} is {label}, but must be from 0 to {classes - 1}, "
+        f"{element('target', labels, index)}, but must be from 0 to {classes - 1}, "
         f"or the ignore_index {ignore_index}.{hint}"
     )

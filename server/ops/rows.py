@@ -7,6 +7,7 @@ import numpy as np
 
 from ...protos.tensors import Array, Shape, Spec
 from ..kernels import Backend
+from .declaration import axis_from_front
 
 _POSITION_BYTES = 32  # beside its classes: a position's label, scale, loss and their temporaries
 _SHORTEST_RUN = 64  # on the inner axis, so that slices seldom share a cache line
@@ -20,14 +21,10 @@ def arithmetic_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def class_axis(shape: Shape, axis: int, problems: list[str]) -> int | None:
     """The axis counted from the front, or None if the input has no such axis."""
-    rank = len(shape)
-    if rank == 0:
+    if not shape:
         problems.append("input is a scalar, but needs at least one axis, for the classes.")
-    elif not -rank <= axis < rank:
-        problems.append(f"axis is {axis}, but input {shape} needs one from {-rank} to {rank - 1}.")
-    else:
-        return axis % rank
-    return None
+        return None
+    return axis_from_front(shape, axis, problems)
 
 
 class Rows:

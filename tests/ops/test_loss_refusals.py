@@ -2,16 +2,11 @@
 
 import numpy as np
 import pytest
+from support.oracle import check_refused, refusal
 
-from lossd.client import InvalidArgument, Spec
+from lossd.client import Spec
 
 GOOD = {"input": np.zeros((2, 3), "float32"), "target": np.array([0, 1])}
-
-
-def refusal(call, *arguments, **keywords):
-    with pytest.raises(InvalidArgument) as caught:
-        call(*arguments, **keywords)
-    return str(caught.value)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -57,10 +52,7 @@ def test_a_bad_label_far_into_a_large_request_is_found(client):
     ],
 )
 def test_forward_backward_and_infer_shape_refuse_alike(client, wrong, words):
-    arguments = GOOD | wrong
-    assert words in refusal(client.forward, "cross_entropy", **arguments)
-    assert words in refusal(client.backward, "cross_entropy", 1.0, **arguments)
-    assert words in refusal(client.infer_shape, "cross_entropy", **arguments)
+    check_refused(client, "cross_entropy", words, **GOOD | wrong)
 
 
 def test_a_wrong_rank_names_both_shapes(client):

@@ -2,9 +2,10 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 import torch
 
-from lossd.client import Spec
+from lossd.client import InvalidArgument, Spec
 
 from . import references
 
@@ -67,7 +68,10 @@ def check_op(client, rng, op, *, outputs=(), **arguments):
     for name, result in out.items():
         assert_close(result, expected[name].detach(), arithmetic=real, at_least=op in _LOSSES)
     specs = client.infer_shape(op, outputs=outputs, **arguments)
-    assert dict(specs) == {name: Spec(result.shape, result.dtype) for name, result in out.items()}
+    for name, result in out.items():
+        sized_by_values = op == "one_hot" and "num_classes" not in arguments
+        assert specs[name] == Spec((*result.shape[:-1], None) if sized_by_values else result.shape, result.dtype)
+    assert set(specs) == set(out)
     if not leaves:
         return out, None, {}
 
@@ -76,6 +80,28 @@ def check_op(client, rng, op, *, outputs=(), **arguments):
     wanted = torch.autograd.grad(expected["output"], list(leaves.values()), _as_torch(upstream))
     assert set(grads) == set(leaves)
     for name, gradient in zip(leaves, wanted):
-        assert grads[name].dtype == inputs[name].dtype
-        assert_close(grads[name], gradient, arithmetic=real)
+        given = grads[name]
+        if name == "weight" and arguments.get("sparse"):
+            assert (np.diff(given.indices) > 0).all()
+            given = np.zeros(inputs[name].shape, given.values.dtype)
+            given[grads[name].indices] = grads[name].values
+        assert given.dtype == inputs[name].dtype
+        assert_close(given, gradient, arithmetic=real)
     return out, upstream, grads
+
+
+def refusal(call, *arguments, **keywords):
+    with pytest.raises(InvalidArgument) as caught:
+        call(*arguments, **keywords)
+    return str(caught.value)
+
+
+def check_refused(client, op, words, *, by_values=False, **arguments):
+    """Forward and Backward say `words`, as does InferShape unless only the tensors' values are wrong."""
+    assert words in refusal(client.forward, op, **arguments)
+    if by_values:
+        upstream = np.ones(client.infer_shape(op, **arguments).output.shape)
+    else:
+        upstream = 1.0
+        assert words in refusal(client.infer_shape, op, **arguments)
+    assert words in refusal(client.backward, op, upstream, **arguments)

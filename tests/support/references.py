@@ -1,5 +1,8 @@
 """Each op in PyTorch, under lossd's names. Float tensors arrive as float64, and integer ones as int64."""
 
+import math
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -69,3 +72,98 @@ def cross_entropy(
 
 def log_softmax(input, axis=-1):
     return {"output": input.log_softmax(axis)}
+
+
+def _renormed(weight, max_norm, norm_type):
+    """PyTorch rescales the table itself, and then differentiates with respect to the rescaled table."""
+    if max_norm is None:
+        return weight
+    rescaled = weight.detach().clone()
+    F.embedding(torch.arange(len(weight)), rescaled, max_norm=max_norm, norm_type=norm_type)
+    return weight - weight.detach() + rescaled
+
+
+def embedding(input, weight, max_norm=None, norm_type=2.0, sparse=False, **options):
+    return {"output": F.embedding(input, _renormed(weight, max_norm, norm_type), **options)}
+
+
+def embedding_bag(input, weight, max_norm=None, norm_type=2.0, sparse=False, scale_grad_by_freq=False, **options):
+    if scale_grad_by_freq:  # which PyTorch gets wrong for bags
+        counts = torch.bincount(input.flatten(), minlength=len(weight)).clamp(min=1)[:, None]
+        weight.register_hook(lambda gradient: gradient / counts)
+    if input.ndim == 2:
+        options.pop("include_last_offset", None)
+    return {"output": F.embedding_bag(input, _renormed(weight, max_norm, norm_type), **options)}
+
+
+def one_hot(input, num_classes=-1):
+    return {"output": F.one_hot(input, num_classes)}
+
+
+def relu(input, threshold=0.0):
+    return {"output": F.threshold(input, threshold, threshold)}
+
+
+def leaky_relu(input, alpha=0.1):
+    return {"output": F.leaky_relu(input, alpha)}
+
+
+def prelu(input, slope, axis=1):
+    if slope.numel() == 1:
+        return {"output": F.prelu(input, slope)}
+    return {"output": F.prelu(input.movedim(axis, 0)[None], slope)[0].movedim(0, axis)}
+
+
+def pad(input, before, after=(), value=0.0, mode="constant"):
+    """numpy.pad says where each element comes from, and PyTorch differentiates the lookup."""
+    margins = [[0, 0] for _ in input.shape]
+    for axis, size in enumerate(before):
+        margins[axis] = [size, size]
+    for axis, size in enumerate(after):
+        margins[axis][1] = size
+    places = np.pad(np.arange(1, input.numel() + 1).reshape(input.shape), margins, mode)
+    return {"output": torch.cat([input.new_tensor([value]), input.flatten()])[places]}
+
+
+def conv2d_nchw(input, weight, **options):
+    return {"output": F.conv2d(input, weight, **options)}
+
+
+def conv2d_hwcn(input, weight, **options):
+    return {"output": F.conv2d(input.permute(3, 2, 0, 1), weight.permute(3, 2, 0, 1), **options).permute(2, 3, 1, 0)}
+
+
+def depthwise_conv2d_nchw(input, weight, **options):
+    return {"output": F.conv2d(input, weight.flatten(0, 1)[:, None], groups=len(weight), **options)}
+
+
+def depthwise_conv2d_nhwc(input, weight, **options):
+    output = depthwise_conv2d_nchw(input.permute(0, 3, 1, 2), weight.permute(2, 3, 0, 1), **options)["output"]
+    return {"output": output.permute(0, 2, 3, 1)}
+
+
+def group_conv2d_ngchw(input, weight, **options):
+    output = F.conv2d(input.flatten(1, 2), weight.transpose(1, 2).flatten(0, 1), groups=len(weight), **options)
+    return {"output": output.unflatten(1, (len(weight), -1))}
+
+
+def _strided_parts(block_shape):
+    return [
+        (slice(None), *map(slice, offset, [None] * len(offset), block_shape)) for offset in np.ndindex(*block_shape)
+    ]
+
+
+def space_to_batch_nd(input, block_shape, pad_before=None, pad_after=None, pad_value=0.0):
+    before, after = ([0, *(each or [0] * len(block_shape))] for each in (pad_before, pad_after))
+    padded = pad(input, before, after, pad_value)["output"]
+    return {"output": torch.cat([padded[part] for part in _strided_parts(block_shape)])}
+
+
+def batch_to_space_nd(input, block_shape, crop_begin=None, crop_end=None):
+    rank, zeros = len(block_shape), [0] * len(block_shape)
+    space = [size * block for size, block in zip(input.shape[1:], block_shape)]
+    whole = input.new_empty(len(input) // math.prod(block_shape), *space, *input.shape[1 + rank :])
+    for part, values in zip(_strided_parts(block_shape), input.split(len(whole))):
+        whole[part] = values
+    crops = [slice(begin, size - end) for size, begin, end in zip(space, crop_begin or zeros, crop_end or zeros)]
+    return {"output": whole[:, *crops]}

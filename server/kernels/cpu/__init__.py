@@ -2,21 +2,21 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import numba
 import numpy as np
 import platformdirs
+from threadpoolctl import threadpool_limits
 
-from ..backend import Launch, SoftmaxOptions
+from ..backend import Launch
 
 
 def _cache_folder() -> Path:
     """A folder for each version of the source, since Numba notices changes only in a kernel's own file."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "backend.py"]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("lossd"), digest[:16])
 
@@ -30,9 +30,13 @@ class CpuBackend:
     def __init__(self, workers: int) -> None:
         self.workers = workers
         numba.config.CACHE_DIR = str(_cache_folder())
-        from .softmax import row_softmax
+        threadpool_limits(1, "blas")  # each worker has a core to itself, so BLAS needs no threads of its own
+        from . import depthwise, gather, rectify, softmax
 
-        self._row_softmax = row_softmax
+        self.row_softmax: Callable[..., None] = softmax.row_softmax
+        self.rectify: Callable[..., None] = rectify.rectify
+        self.gather_reduce: Callable[..., None] = gather.gather_reduce
+        self.depthwise: Callable[..., None] = depthwise.depthwise
 
     def run(self, launches: Sequence[Launch]) -> None:
         head = launches[0]
@@ -52,6 +56,3 @@ class CpuBackend:
                 part = each.writes[name]
                 start, end = end, end + len(part)
                 part[...] = joined[start:end]
-
-    def row_softmax(self, options: SoftmaxOptions, **arrays: Any) -> None:
-        self._row_softmax(options, **arrays)

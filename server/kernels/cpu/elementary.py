@@ -64,3 +64,9 @@ def log1p(rest: Lanes) -> Lanes:
     for k in range(degree - 1, -1, -1):
         series = fma(series, t * t, _INVERSE_ODDS[k])
     return where(x != x, x, fma(cast(n, x), _LN2, 2 * t * series))
+
+
+@inlined
+def weighted(weight: Lanes, value: Lanes) -> Lanes:
+    """weight·value, where 0·∞ is 0."""
+    return where((weight == 0) & (value == value), 0, weight * value)

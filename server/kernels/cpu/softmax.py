@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..backend import SoftmaxOptions
 from . import tiles
-from .elementary import exp, log1p, tanh
+from .elementary import exp, log1p, tanh, weighted
 from .lanes import (
     WIDTH,
     Lanes,
@@ -63,12 +63,6 @@ class _Call(NamedTuple):
     z: Pointer  # the tiles; `exps` is `z` unless z is needed later
     exps: Pointer
     q: Pointer
-
-
-@inlined
-def _weighted(weight: Lanes, value: Lanes) -> Lanes:
-    """weight·value, where 0·∞ is 0."""
-    return where((weight == 0) & (value == value), 0, weight * value)
 
 
 @compiled
@@ -131,7 +125,7 @@ def _dense_target(call: _Call, group: Group, peak: Lanes) -> tuple[Lanes, Lanes]
             q = tiles.class_weights(call.weight, group, at) * share
             store(call.q, at, q)
             partial_mass += q
-            partial_dot += _weighted(q, load(call.z, at) - peak)
+            partial_dot += weighted(q, load(call.z, at) - peak)
         mass += cast(partial_mass, np.float64)
         dot += cast(partial_dot, np.float64)
     return tiles.sum_across(cast(mass, peak), group), tiles.sum_across(cast(dot, peak), group)
@@ -144,7 +138,7 @@ def _describe(call: _Call, group: Group, peak: Lanes, total: Lanes, log_total: L
     first_peak = first_nan = cast(group.classes, np.int64)
     for at in range(0, group.end, WIDTH):
         logit, classes = load(call.z, at), tiles.classes_at(group, at)
-        spread += cast(_weighted(load(call.exps, at), logit - peak), np.float64)
+        spread += cast(weighted(load(call.exps, at), logit - peak), np.float64)
         first_peak = where(logit == peak, minimum(classes, first_peak), first_peak)
         first_nan = where(logit != logit, minimum(classes, first_nan), first_nan)
     first_peak, first_nan = tiles.minimum_across(first_peak, group), tiles.minimum_across(first_nan, group)
@@ -161,7 +155,7 @@ def _write_grad_probabilities(call: _Call, group: Group, peak: Lanes, log_total:
     factor = scale * (call.options.smoothing - 1)
     for at in range(0, group.end, WIDTH):
         log_softmax = load(call.z, at) - peak - log_total
-        store(call.q, at, _weighted(factor * tiles.class_weights(call.weight, group, at), log_softmax))
+        store(call.q, at, weighted(factor * tiles.class_weights(call.weight, group, at), log_softmax))
     tiles.write(call.grad_probabilities, group, call.q, cast(1, peak))
 
 
@@ -206,7 +200,7 @@ def _softmax_group(call: _Call, group: Group) -> None:
             if not is_null(call.weight):
                 label_term = label_term * tiles.pick(call.weight, labels, group)
             mass += label_term
-            dot += _weighted(label_term, tiles.pick(z, slots, group) - peak)
+            dot += weighted(label_term, tiles.pick(z, slots, group) - peak)
 
         total = _exponentiate(call, group, peak)
         rest = total - 1
@@ -247,16 +241,13 @@ def _softmax_group(call: _Call, group: Group) -> None:
 
 
 def _signature(real: Any) -> Any:
-    def array(dtype: Any, rank: int, layout: str = "C") -> Any:
-        return types.Array(dtype, rank, layout, readonly=True)  # which writable arrays convert to
-
-    operands = [types.Tuple([array(types.uint8, 4, "A"), types.int64])] * 4
+    operands, array = [tiles.OPERAND_TYPE] * 4, tiles.array_type
     positions = [array(types.int64, 3)] * 2 + [array(real, 3)] * 4
     options = [types.int64] + [types.float64] * 4
     return types.void(*operands, *positions, array(real, 1), array(real, 1), types.boolean, *options)
 
 
-@njit([_signature(types.float32), _signature(types.float64)], nogil=True, cache=True, error_model="numpy")
+@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
 def _row_softmax(
     logits: Operand,
     probabilities: Operand,

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numba import types
 from numpy.typing import NDArray
 
 from . import formats
@@ -50,6 +51,15 @@ _NO_OPERAND: Operand = (np.empty((0, 0, 0, 1), np.uint8), formats.FLOAT32)
 
 def operand(array: NDArray[Any] | None) -> Operand:
     return _NO_OPERAND if array is None else (array[..., None].view(np.uint8), formats.FORMATS[array.dtype])
+
+
+def array_type(dtype: Any, rank: int, layout: str = "C") -> Any:
+    """For a kernel's signature. Writable arrays convert to it too."""
+    return types.Array(dtype, rank, layout, readonly=True)
+
+
+OPERAND_TYPE = types.Tuple([array_type(types.uint8, 4, "A"), types.int64])
+KERNEL = {"nogil": True, "cache": True, "error_model": "numpy"}  # options of the functions that Python calls
 
 
 def tiling(classes: int, inner: int) -> tuple[bool, int]:
@@ -122,6 +132,19 @@ def group_at(outer: int, inner: int, shape: tuple[int, int, int], wide: bool) ->
     step = inners if down > 1 else 1
     end = (classes + WIDTH - 1) & -WIDTH if wide else classes * WIDTH
     return Group(wide, classes, end, outer, inner, outer * inners + inner, down > 1, step, count)
+
+
+@inlined
+def flat_view_of(operand: Operand) -> View:
+    """A contiguous operand, in which `run_at` finds any run of elements."""
+    data, stored_as = operand
+    return View(_address_of(data), stored_as, data.shape[3], 1, 1, 0)
+
+
+@inlined
+def run_at(start: int, length: int) -> Group:
+    run: Group = group_at(start, 0, (1, length, 1), True)
+    return run
 
 
 # Tiles

@@ -1,0 +1,55 @@
+"""The server's ops without its transport: the same checks, stages and kernels, on as many threads."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.attributes import encode_attributes
+from lossd.protos.pool import Pool, private_block
+from lossd.protos.tensors import Spec, encode_specs
+from lossd.server import Settings
+from lossd.server.batches import run_batch
+from lossd.server.kernels.cpu import CpuBackend
+from lossd.server.plans import judge
+
+
+class Kernels:
+    """Has the `forward` and `backward` of a client. Results come from a pool of buffers, as on a server."""
+
+    def __init__(self):
+        self._backend = CpuBackend(Settings().threads)
+        self._threads, self._pool = ThreadPoolExecutor(self._backend.workers), Pool(private_block, lambda *_: None)
+
+    def forward(self, op, **arguments):
+        return self._call(pb.METHOD_FORWARD, op, arguments)
+
+    def backward(self, op, grad_output, **arguments):
+        return self._call(pb.METHOD_BACKWARD, op, arguments | {"grad_output": grad_output})
+
+    def cross_entropy(self, logits, target, **arguments):
+        return self._call(pb.METHOD_CROSS_ENTROPY, "cross_entropy", arguments | {"input": logits, "target": target})
+
+    def _call(self, method, op, arguments):
+        inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+        header = pb.CallHeader(
+            method=method,
+            op=op,
+            inputs=encode_specs({name: Spec(array.shape, array.dtype) for name, array in inputs.items()}),
+            attributes=encode_attributes({name: value for name, value in arguments.items() if name not in inputs}),
+        )
+        plan = judge(header.SerializeToString(deterministic=True), self._backend).plan
+        results = {slot.name: self._allocate(slot) for slot in plan.results}
+        task = plan.program.task(inputs, results)
+        results |= {name: self._allocate(spec) for name, spec in task.late_results.items()}
+        while task:
+            batches = [[(task, index)] for index in range(task.slices)]
+            for _, failures in self._threads.map(functools.partial(run_batch, self._backend), batches):
+                assert not failures, failures
+            task = task.finish()
+        return {plan.signature.names[name]: array for name, array in results.items()}
+
+    def _allocate(self, spec):
+        nbytes = int(np.prod(spec.shape)) * spec.dtype.itemsize
+        return np.ndarray(spec.shape, spec.dtype, self._pool.take(max(1, nbytes))[0])

@@ -1,0 +1,90 @@
+"""Forward plus backward of each family of ops in float32: lossd's kernels against PyTorch's, in one process."""
+
+import sys
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from harness import alternate, check_equal, latency, print_comparison, print_heading
+from in_process import Kernels
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def space_to_batch(images):
+    count, height, width, channels = images.shape
+    blocks = images.reshape(count, height // 2, 2, width // 2, 2, channels).permute(2, 4, 0, 1, 3, 5)
+    return blocks.reshape(4 * count, height // 2, width // 2, channels)
+
+
+def batch_to_space(images):
+    count, height, width, channels = images.shape
+    blocks = images.reshape(2, 2, count // 4, height, width, channels).permute(2, 3, 0, 4, 1, 5)
+    return blocks.reshape(count // 4, 2 * height, 2 * width, channels)
+
+
+def cases():
+    """The op, a few words on its size, its inputs and attributes, and the same in PyTorch."""
+    lookups = {"input": rng.integers(1_000_000, size=(4096, 32)), "weight": normal(1_000_000, 64)}
+    table = "4096×32 of 1,000,000×64"
+    yield "embedding_bag", f"{table}, sparse", lookups, {"mode": "sum", "sparse": True}, F.embedding_bag
+    yield "embedding", f"{table}, sparse", lookups, {"sparse": True}, F.embedding
+    yield "embedding", f"{table}, dense", lookups, {}, F.embedding
+
+    images, size = {"input": normal(16, 64, 56, 56)}, "16×64×56×56"
+    yield "relu", size, images, {}, F.relu
+    yield "leaky_relu", size, images, {"alpha": 0.1}, lambda x, alpha: F.leaky_relu(x, alpha)
+    yield "prelu", size, images | {"slope": normal(64)}, {}, F.prelu
+    for mode, name in ("constant", "constant"), ("edge", "replicate"), ("reflect", "reflect"):
+        attributes = {"before": (0, 0, 2, 2), "mode": mode}
+        yield "pad", f"{size}, {mode}", images, attributes, lambda x, name=name, **_: F.pad(x, (2, 2, 2, 2), name)
+    last, blocks = {"input": normal(16, 56, 56, 64)}, {"block_shape": (2, 2)}
+    yield "space_to_batch_nd", "16×56×56×64", last, blocks, lambda x, **_: space_to_batch(x)
+    yield "batch_to_space_nd", "16×56×56×64", last, blocks, lambda x, **_: batch_to_space(x)
+
+    for attributes in {"padding": 1}, {"padding": 1, "stride": 2}:
+        words = f"stride {attributes.get('stride', 1)}"
+        inputs = images | {"weight": normal(64, 64, 3, 3) / 24}
+        yield "conv2d_nchw", f"{size} by 64×64×3×3, {words}", inputs, attributes, F.conv2d
+        inputs = images | {"weight": normal(64, 1, 3, 3)}
+        yield (
+            "depthwise_conv2d_nchw",
+            f"{size}, 3×3, {words}",
+            inputs,
+            attributes,
+            lambda x, w, **a: F.conv2d(x, w, groups=64, **a),
+        )
+
+
+def compare(kernels, op, size, inputs, attributes, function):
+    upstream = normal(*kernels.forward(op, **inputs, **attributes)["output"].shape)
+
+    def ours():
+        output = kernels.forward(op, **inputs, **attributes)["output"]
+        return output, *kernels.backward(op, upstream, **inputs, **attributes).values()
+
+    def theirs():
+        tensors = [torch.from_numpy(array).requires_grad_(array.dtype.kind == "f") for array in inputs.values()]
+        output = function(*tensors, **attributes)
+        grads = torch.autograd.grad(
+            output, [each for each in tensors if each.requires_grad], torch.from_numpy(upstream)
+        )
+        if grads[0].is_sparse:
+            coalesced = grads[0].coalesce()
+            grads = coalesced.indices()[0], coalesced.values()
+        return output.detach(), *grads
+
+    check_equal(ours(), theirs())
+    print_comparison(f"`{op}`, {size}", "PyTorch", *alternate(lambda: latency(ours), lambda: latency(theirs), rounds=3))
+
+
+if __name__ == "__main__":
+    kernels = Kernels()
+    print_heading("Work", "Peer", "lossd", "Peer's time", "Ratio (range over rounds)")
+    for case in cases():
+        if any(word in case[0] for word in sys.argv[1:] or [""]):
+            compare(kernels, *case)

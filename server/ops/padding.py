@@ -1,0 +1,171 @@
+"""pad, and the padding and cropping that other ops share."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from ...protos.tensors import Shape, Spec
+from ..kernels import Backend, DeviceArray
+from .declaration import (
+    ANY_NUMBER,
+    GRAD_OUTPUT,
+    Arrays,
+    Attribute,
+    Attributes,
+    Elements,
+    Input,
+    Op,
+    Output,
+    Program,
+    Specs,
+    integers,
+    one_of,
+)
+from .rows import arithmetic_type
+from .stages import Staged, Stages, by_rows, running_bytes, sizes
+
+Margins: TypeAlias = tuple[tuple[int, int], ...]  # before and after, on each axis
+
+
+def margins_of(before: Sequence[int], after: Sequence[int], rank: int, first_axis: int = 0) -> Margins:
+    given = (*[(0, 0)] * first_axis, *zip(before, after))
+    return (*given, *[(0, 0)] * (rank - len(given)))
+
+
+def grown(shape: Shape, margins: Margins) -> Shape:
+    return tuple(None if size is None else size + sum(pair) for size, pair in zip(shape, margins))
+
+
+def interior(padded: DeviceArray, margins: Margins) -> DeviceArray:
+    return padded[tuple(slice(before, size - after) for size, (before, after) in zip(padded.shape, margins))]
+
+
+def pad_into(
+    xp: Any, out: DeviceArray, array: DeviceArray, margins: Margins, value: float = 0.0, mode: str = "constant"
+) -> None:
+    interior(out, margins)[...] = array
+    # An axis's borders are filled across the others' whole length, so the last axis to pass a corner sets it.
+    for axis, (before, after) in enumerate(margins):
+        line, size = xp.moveaxis(out, axis, 0), array.shape[axis]
+        for start, stop in (0, before), (before + size, before + size + after):
+            if start < stop and mode == "constant":
+                line[start:stop] = value
+            elif start < stop:
+                line[start:stop] = line[before + _sources(xp, xp.arange(start - before, stop - before), size, mode)]
+
+
+def padded(xp: Any, array: DeviceArray, margins: Margins, dtype: np.dtype[Any], value: float = 0.0) -> DeviceArray:
+    """A contiguous array with constant borders, which is `array` itself if that will do."""
+    if not any(map(any, margins)):
+        return xp.ascontiguousarray(array, dtype)
+    out = xp.empty(grown(array.shape, margins), dtype)
+    pad_into(xp, out, array, margins, value)
+    return out
+
+
+def _sources(xp: Any, places: DeviceArray, size: int, mode: str) -> DeviceArray:
+    """The elements of an axis that places beyond its ends repeat."""
+    if mode == "edge" or size == 1:
+        return xp.clip(places, 0, size - 1)
+    last = size - 1
+    return last - abs(places % (2 * last) - last)
+
+
+def _fold(xp: Any, line: DeviceArray, border: DeviceArray, mode: str) -> None:
+    """Add a border's gradient to the elements that it repeats. Both run away from the edge that they share."""
+    last = len(line) - 1
+    if mode == "edge" or not last:
+        line[0] += border.sum(axis=0, dtype=np.float64)
+        return
+    period = 2 * last
+    if len(border) > period:
+        whole = padded(xp, border, margins_of([0], [-len(border) % period], border.ndim), border.dtype)
+        border = whole.reshape(-1, period, *border.shape[1:]).sum(axis=0, dtype=np.float64)
+    outward, back = border[:last], border[last:]
+    line[1 : 1 + len(outward)] += outward
+    line[:last][::-1][: len(back)] += back
+
+
+class _Options(NamedTuple):
+    margins: Margins
+    value: float
+    mode: str
+
+
+def _forward(backend: Backend, options: _Options, array: DeviceArray, out: DeviceArray) -> None:
+    pad_into(backend.xp, out, array, *options)
+
+
+def _backward(backend: Backend, options: _Options, array: DeviceArray, out: DeviceArray) -> None:
+    xp = backend.xp
+    if options.mode != "constant":
+        array = array.astype(arithmetic_type(out.dtype))
+        for axis, (before, after) in enumerate(options.margins):
+            line, end = xp.moveaxis(array, axis, 0), before + out.shape[axis]
+            if before:
+                _fold(xp, line[before:end], line[:before][::-1], options.mode)
+            if after:
+                _fold(xp, line[before:end][::-1], line[end:], options.mode)
+    out[...] = interior(array, options.margins)
+
+
+def _margins(attributes: Attributes, rank: int) -> Margins:
+    before, after = attributes["before"], attributes["after"] or ()
+    return margins_of((*before, *[0] * (len(after) - len(before))), (*after, *before[len(after) :]), rank)
+
+
+def _shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs:
+    if "input" not in inputs or not {"before", "after"} <= attributes.keys():
+        return {}
+    shape = inputs["input"].shape
+    if long := [name for name in ("before", "after") if len(attributes[name] or ()) > len(shape)]:
+        problems += [f"{name} is {attributes[name]}, but input {shape} has only {len(shape)} axes." for name in long]
+        return {}
+    margins, mode = _margins(attributes, len(shape)), attributes.get("mode", "constant")
+    if mode != "constant" and any(size == 0 and any(pair) for size, pair in zip(shape, margins)):
+        problems.append(f"mode {mode!r} repeats elements, but input {shape} has none on an axis that is padded.")
+    return {"output": Spec(grown(shape, margins), inputs["input"].dtype)}
+
+
+def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
+    shape = sizes(inputs["input"])
+    margins = _margins(attributes, len(shape))
+    # The axes before the first that is padded become one, of independent rows.
+    first = next((axis for axis, pair in enumerate(margins) if any(pair)), len(shape))
+    rows, options = (
+        math.prod(shape[:first]),
+        _Options(((0, 0), *margins[first:]), attributes["value"], attributes["mode"]),
+    )
+
+    def stages(arrays: Arrays, results: Arrays) -> Stages:
+        kernel, source = (_forward, arrays["input"]) if "output" in results else (_backward, arrays[GRAD_OUTPUT])
+        (out,) = results.values()
+        source, out = (array.reshape(rows, *array.shape[first:]) for array in (source, out))
+        yield by_rows(backend, kernel, options, {"array": source}, {"out": out})
+
+    row_elements = math.prod(size + sum(pair) for size, pair in zip(shape[first:], margins[first:]))
+    copies = 2 if options.mode == "constant" else 16  # a long border has several arrays of indices or sums
+    return Staged(stages, inputs, copies * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize))
+
+
+PAD = Op(
+    name="pad",
+    doc="Borders around an array, as numpy.pad makes them.",
+    inputs=(Input("input", "Any shape.", Elements.FLOAT, differentiable=True),),
+    attributes=(
+        Attribute("before", "The border in front of each axis, from the first on.", integers(0), required=True),
+        Attribute("after", "The border behind each axis. What it leaves out is as in `before`.", integers(0)),
+        Attribute("value", "Fills the borders in the mode 'constant'.", ANY_NUMBER, 0.0),
+        Attribute(
+            "mode",
+            "Borders hold `value`, repeat the edge, or mirror the array about it.",
+            one_of("constant", "edge", "reflect"),
+            "constant",
+        ),
+    ),
+    outputs=(Output("output", "The padded array."),),
+    shapes=_shapes,
+    prepare=_prepare,
+)
