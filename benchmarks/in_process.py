@@ -1,6 +1,5 @@
 """The server's ops without its transport: the same checks, stages and kernels, on as many threads."""
 
-import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -44,11 +43,18 @@ class Kernels:
         task = plan.program.task(inputs, results)
         results |= {name: self._allocate(spec) for name, spec in task.late_results.items()}
         while task:
-            batches = [[(task, index)] for index in range(task.slices)]
-            for _, failures in self._threads.map(functools.partial(run_batch, self._backend), batches):
-                assert not failures, failures
+            indices = iter(range(task.slices))
+            others = [self._threads.submit(self._work, task, indices) for _ in range(self._backend.workers - 1)]
+            self._work(task, indices)
+            for other in others:
+                other.result()
             task = task.finish()
         return {plan.signature.names[name]: array for name, array in results.items()}
+
+    def _work(self, task, indices):
+        for index in indices:
+            _, failures = run_batch(self._backend, [(task, index)])
+            assert not failures, failures
 
     def _allocate(self, spec):
         nbytes = int(np.prod(spec.shape)) * spec.dtype.itemsize

@@ -6,12 +6,18 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 DeviceArray: TypeAlias = Any  # an array of the back end's namespace
 
 
 _MOST_BYTES_COMPARED = 1024**2
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+
+
+def arithmetic_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return _FLOAT64 if dtype == _FLOAT64 else _FLOAT32
 
 
 class Shared:
@@ -154,8 +160,8 @@ class Backend(Hashable, Protocol):
     ) -> None:
         """Term k is factors[k]·source[rows[k]]. Row i of `out` sums the next lengths[i] terms, over divisors[i].
 
-        Terms are added in order, in float64, and none add up to 0. With `maximum` a column takes its first NaN or
-        else its first largest term, and `winners` gets that term's row, or −1 if there is none.
+        Sums are deterministic and as accurate as pairwise ones, and 0 without terms. With `maximum` a column takes
+        its first NaN or else its first largest term, and `winners` gets that term's row, or −1 if there is none.
 
         All arrays are contiguous. `source` and `out` are matrices of any float type, `factors` and `divisors`
         are float64, and the others int64.

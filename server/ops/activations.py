@@ -8,7 +8,7 @@ from collections.abc import Collection
 import numpy as np
 
 from ...protos.tensors import Array
-from ..kernels import Backend, DeviceArray, Launch, Shared
+from ..kernels import Backend, DeviceArray, Launch, Shared, arithmetic_type
 from .declaration import (
     FINITE,
     GRAD_OUTPUT,
@@ -24,7 +24,6 @@ from .declaration import (
     Specs,
     axis_from_front,
 )
-from .rows import arithmetic_type
 from .stages import Stage, Staged, Stages, count, cut, in_waves, rows_at_once, running_bytes, wave_length
 
 
@@ -72,7 +71,7 @@ def _stages(backend: Backend, attributes: Attributes, inputs: Arrays, results: A
     sums_slope = "grad_slope" in results
 
     # Slices are contiguous: an axis is cut only where one index of the axis before it is too much.
-    element_bytes = values.itemsize * len(reads)
+    element_bytes = values.itemsize
     steps = [rows_at_once(backend, shape[axis], math.prod(shape[axis + 1 :]) * element_bytes) for axis in range(3)]
     corners = list(itertools.product(*map(range, (0, 0, 0), shape, steps))) if values.size else []
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...protos.tensors import Array, Shape, Spec
-from ..kernels import Backend, Launch, Shared, Window
+from ..kernels import Backend, Launch, Shared, Window, arithmetic_type
 from .convolution import PATCH_SLICES, convolve
 from .declaration import (
     GRAD_OUTPUT,
@@ -28,7 +28,6 @@ from .declaration import (
     integer,
     pair,
 )
-from .rows import arithmetic_type
 from .stages import Stage, Staged, Stages, count, cut, in_waves, rows_at_once, wave_length
 
 _IMAGES, _FILTERS, _FEATURES = "NGCHW", "GOCYX", "NGOHW"

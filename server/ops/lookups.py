@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...protos.tensors import Array, Spec
-from ..kernels import Backend, DeviceArray, Shared
+from ..kernels import Backend, DeviceArray, Shared, arithmetic_type
 from .declaration import GRAD_OUTPUT, Arrays, Attributes
 from .embedding_checks import SPARSE_INDICES, SPARSE_VALUES, bounds_of
 from .indices import check_below
-from .rows import arithmetic_type
 from .segments import Segments, by_segments, gather_reduce, sort_by, starts_of_runs
 from .stages import Stage, Stages, by_rows, sized
 

@@ -4,9 +4,10 @@ import numpy as np
 
 from ...protos.errors import InvalidArgument
 from ...protos.tensors import FLOATS, Array, Shape, Spec
+from ..kernels import arithmetic_type
 from .declaration import Attributes, Specs, agree, merged
 from .indices import are_below, element
-from .rows import arithmetic_type, class_axis
+from .rows import class_axis
 
 _LABELS_AT_ONCE = 65536  # keeps the temporaries small and in cache
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...protos.tensors import FLOATS, Array
-from ..kernels import Backend, DeviceArray, Launch, Shared, SoftmaxOptions
+from ..kernels import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, arithmetic_type
 from ..task import Task
 from .declaration import (
     GRAD_OUTPUT,
@@ -28,7 +28,7 @@ from .declaration import (
     one_of,
 )
 from .loss_checks import axis_of, loss_shapes, weigh_labels
-from .rows import Rows, arithmetic_type
+from .rows import Rows
 from .softmax import row_softmax
 
 # The kernels' names for the tensors that are cut into slices.

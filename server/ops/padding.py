@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ...protos.tensors import Shape, Spec
-from ..kernels import Backend, DeviceArray
+from ..kernels import Backend, DeviceArray, arithmetic_type
 from .declaration import (
     ANY_NUMBER,
     GRAD_OUTPUT,
@@ -23,7 +23,6 @@ from .declaration import (
     integers,
     one_of,
 )
-from .rows import arithmetic_type
 from .stages import Staged, Stages, by_rows, running_bytes, sizes
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]  # before and after, on each axis

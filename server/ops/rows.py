@@ -1,7 +1,6 @@
 """An array with a class axis, seen as (outer, classes, inner) and cut into slices of whole positions."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,12 +10,6 @@ from .declaration import axis_from_front
 
 _POSITION_BYTES = 32  # beside its classes: a position's label, scale, loss and their temporaries
 _SHORTEST_RUN = 64  # on the inner axis, so that slices seldom share a cache line
-
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-
-
-def arithmetic_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return _FLOAT64 if dtype == _FLOAT64 else _FLOAT32
 
 
 def class_axis(shape: Shape, axis: int, problems: list[str]) -> int | None:

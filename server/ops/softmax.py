@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...protos.tensors import FLOATS, Array
-from ..kernels import Backend, Launch, SoftmaxOptions
+from ..kernels import Backend, Launch, SoftmaxOptions, arithmetic_type
 from ..task import Task
 from .declaration import (
     GRAD_OUTPUT,
@@ -21,7 +21,7 @@ from .declaration import (
     Program,
     Specs,
 )
-from .rows import Rows, arithmetic_type, class_axis
+from .rows import Rows, class_axis
 
 
 def row_softmax(backend: Backend, options: SoftmaxOptions, **arrays: Any) -> None:

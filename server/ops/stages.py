@@ -78,9 +78,9 @@ def count(spec: Spec) -> int:
 
 
 def rows_at_once(backend: Backend, rows: int, row_bytes: int) -> int:
-    """How many rows make a slice, such that the slices are about equal."""
-    most = max(1, backend.slice_bytes // max(1, row_bytes))
-    return math.ceil(rows / math.ceil(rows / most)) if rows else 1
+    """How many rows make a slice. Slices are about equal and come in pairs, so that threads end together."""
+    slices = math.ceil(rows / max(1, backend.slice_bytes // max(1, row_bytes)))
+    return math.ceil(rows / (slices + slices % 2)) if slices > 1 else max(1, rows)
 
 
 def running_bytes(backend: Backend, rows: int, row_bytes: int) -> int:
@@ -100,7 +100,7 @@ def by_rows(
     """A kernel over arrays that are cut on their first axis. `extra_bytes` is a row's work beside its own."""
     arrays = [*reads.values(), *writes.values()]
     rows = len(arrays[0]) if any(array.size for array in writes.values()) else 0
-    row_bytes = extra_bytes + sum(array[:1].nbytes for array in arrays)
+    row_bytes = extra_bytes + max(array[:1].nbytes for array in arrays)
     step = rows_at_once(backend, rows, row_bytes)
 
     def launch(index: int) -> Launch:

@@ -1,23 +1,96 @@
 """The CPU's gather-and-reduce: see `Backend.gather_reduce`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import njit, types
 from numpy.typing import NDArray
 
+from ..backend import arithmetic_type
 from . import tiles
-from .lanes import WIDTH, cast, fma, load, prefetch, store, where
-from .tiles import Operand
+from .lanes import (
+    WIDTH,
+    Lanes,
+    Pointer,
+    cast,
+    compiled,
+    fma,
+    inlined,
+    is_null,
+    load,
+    pointer_to,
+    prefetch,
+    store,
+    where,
+)
+from .tiles import Operand, View
 
 _AHEAD = 8  # terms whose rows are on their way from memory
 _MOST_PREFETCHED = 512  # bytes of a row; the CPU's own prefetcher takes it from there
-
-_INTEGERS, _REALS = tiles.array_type(types.int64, 1), tiles.array_type(types.float64, 1)
-_ARGUMENTS = *[tiles.OPERAND_TYPE] * 2, _INTEGERS, _INTEGERS, _REALS, _REALS, types.boolean, types.int64[:, ::1]
+_BLOCK = 32  # terms that are summed in the arithmetic type before the sum moves on in float64
 
 
-@njit(types.void(*_ARGUMENTS, types.float64[:, ::1], types.int64[::1]), **tiles.KERNEL)
+class _Terms(NamedTuple):
+    source: View
+    width: int
+    rows: Pointer
+    factors: Pointer
+    last: int
+    tile: Pointer
+
+
+@inlined
+def _term(terms: _Terms, k: int) -> tuple[Pointer, Lanes]:
+    """A term's row and its factor."""
+    row_bytes = terms.width * terms.source.itemsize
+    upcoming = terms.source.address + terms.rows[min(k + _AHEAD, terms.last)] * row_bytes
+    for line in range(0, min(row_bytes + 63, _MOST_PREFETCHED), 64):
+        prefetch(upcoming + line)
+    row = tiles.fetch(terms.source, tiles.run_at(terms.rows[k] * terms.width, terms.width), terms.tile)
+    return row, cast(1.0 if is_null(terms.factors) else terms.factors[k], row)
+
+
+@inlined
+def _sum(terms: _Terms, start: int, end: int, total: Pointer) -> None:
+    for k in range(start, end):
+        row, factor = _term(terms, k)
+        for at in range(0, terms.width, WIDTH):
+            store(total, at, fma(load(row, at), factor, load(total, at)) if k > start else load(row, at) * factor)
+
+
+@compiled
+def _sum_in_blocks(terms: _Terms, start: int, end: int, total: Pointer, exact: Pointer) -> None:
+    for block in range(start, end, _BLOCK):
+        _sum(terms, block, min(block + _BLOCK, end), total)
+        for at in range(0, terms.width, WIDTH):
+            so_far = cast(load(total, at), exact) + (load(exact, at) if block > start else cast(0, exact))
+            store(exact, at, so_far)
+            store(total, at, cast(so_far, total))
+
+
+@compiled
+def _maximum(terms: _Terms, start: int, end: int, best: Pointer, winners: Pointer) -> None:
+    for k in range(start, end):
+        row, factor = _term(terms, k)
+        for at in range(0, terms.width, WIDTH):
+            value = load(row, at) * factor
+            so_far = load(best, at) if k > start else value
+            wins = (value > so_far) | ((value != value) & (so_far == so_far))
+            store(best, at, where(wins, value, so_far))
+            store(
+                winners,
+                at,
+                where(wins, terms.rows[k], load(winners, at)) if k > start else cast(terms.rows[k], winners),
+            )
+
+
+def _signature(real: Any) -> Any:
+    integers, reals = tiles.array_type(types.int64, 1), tiles.array_type(types.float64, 1)
+    arguments = *[tiles.OPERAND_TYPE] * 2, integers, integers, reals, reals, types.boolean, types.int64[:, ::1]
+    return types.void(*arguments, tiles.array_type(real, 2), reals)
+
+
+@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
 def _gather_reduce(
     source: Operand,
     out: Operand,
@@ -28,36 +101,37 @@ def _gather_reduce(
     maximum: bool,
     winners: NDArray[Any],
     scratch: NDArray[Any],
-    best_rows: NDArray[Any],
+    wide_scratch: NDArray[Any],
 ) -> None:
-    width, table, target = out[0].shape[1], tiles.flat_view_of(source), tiles.flat_view_of(out)
-    term, total, best = tiles.elements_of(scratch[0]), tiles.elements_of(scratch[1]), tiles.elements_of(best_rows)
-    row_bytes, end = width * table.itemsize, 0
+    width, target, tile = out[0].shape[1], tiles.flat_view_of(out), tiles.elements_of(scratch[0])
+    terms = _Terms(
+        tiles.flat_view_of(source),
+        width,
+        tiles.elements_of(rows),
+        tiles.elements_of(factors),
+        len(rows) - 1,
+        tiles.elements_of(scratch[1]),
+    )
+    exact, best_rows = tiles.elements_of(wide_scratch), pointer_to(np.int64(wide_scratch.ctypes.data), rows)
+    end = 0
     for segment in range(len(lengths)):
-        start, end = end, end + lengths[segment]
-        for at in range(0, width, WIDTH):
-            store(total, at, cast(0, total))
-            if maximum:
-                store(best, at, cast(-1, best))
-        for k in range(start, end):
-            upcoming = table.address + rows[min(k + _AHEAD, len(rows) - 1)] * row_bytes
-            for line in range(0, min(row_bytes + 63, _MOST_PREFETCHED), 64):
-                prefetch(upcoming + line)
-            tiles.read(table, tiles.run_at(rows[k] * width, width), term, 0.0)
-            factor = factors[k] if len(factors) else 1.0
+        start, end, run = end, end + lengths[segment], tiles.run_at(segment * width, width)
+        total = tiles.stand_in(target, run, tile)
+        if start == end:
             for at in range(0, width, WIDTH):
-                value, so_far = load(term, at), load(total, at)
-                if maximum:
-                    value = value * factor
-                    wins = (value > so_far) | ((value != value) & (so_far == so_far)) | (load(best, at) < 0)
-                    store(total, at, where(wins, value, so_far))
-                    store(best, at, where(wins, rows[k], load(best, at)))
-                else:
-                    store(total, at, fma(value, factor, so_far) if k > start else value * factor)
-        share = 1 / divisors[segment] if len(divisors) else 1.0
-        tiles.write(target, tiles.run_at(segment * width, width), total, cast(share, total))
+                store(total, at, cast(0, total))
+        elif maximum:
+            _maximum(terms, start, end, total, best_rows)
+        elif end - start > _BLOCK:
+            _sum_in_blocks(terms, start, end, total, exact)
+        else:
+            _sum(terms, start, end, total)
+        if len(divisors):
+            for at in range(0, width, WIDTH):
+                store(total, at, load(total, at) / divisors[segment])
+        tiles.deliver(target, run, tile)
         for column in range(winners.shape[1]):
-            winners[segment, column] = best[column]
+            winners[segment, column] = best_rows[column] if start < end else -1
 
 
 _NO_REALS, _NO_WINNERS = np.empty(0), np.empty((0, 0), np.int64)
@@ -75,5 +149,5 @@ def gather_reduce(
     winners: NDArray[Any] = _NO_WINNERS,
 ) -> None:
     matrices, length = (tiles.operand(source[..., None]), tiles.operand(out[..., None])), out.shape[1] + WIDTH
-    scratch = np.empty((2, length)), np.empty(length, np.int64)
+    scratch = np.empty((2, length), arithmetic_type(out.dtype)), np.empty(length)
     _gather_reduce(*matrices, rows, lengths, factors, divisors, maximum, winners, *scratch)

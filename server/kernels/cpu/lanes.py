@@ -118,7 +118,7 @@ def _common(*kinds: Any) -> Any:
 
 def _define_operator(function: Any, for_floats: str | None, for_integers: str | None) -> None:
     """Map a Python operator to IRBuilder methods, or to a comparison's predicate."""
-    compares = function in (operator.eq, operator.ne, operator.lt, operator.gt)
+    compares = function in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt)
 
     def typer(left: Any, right: Any) -> Any:
         kind = _common(left, right)
@@ -151,6 +151,7 @@ for _entry in [
     (operator.eq, "==", "=="),
     (operator.ne, "!=", "!="),
     (operator.lt, "<", "<"),
+    (operator.le, "<=", "<="),
     (operator.gt, ">", ">"),
 ]:
     _define_operator(*_entry)
@@ -261,6 +262,11 @@ def _stores(pointer: Any, value: Any) -> Any:
 @_primitive(lambda pointer: types.boolean)
 def is_null(code: _Code, pointer: Pointer) -> Any:
     return cgutils.is_null(code.builder, pointer)
+
+
+@_primitive(lambda one, other: types.boolean)
+def is_same(code: _Code, one: Pointer, other: Pointer) -> Any:
+    return code.builder.icmp_unsigned("==", one, other)
 
 
 @_primitive(lambda address, like: types.CPointer(_like(like).dtype))

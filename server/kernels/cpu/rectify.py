@@ -6,6 +6,7 @@ import numpy as np
 from numba import njit, types
 from numpy.typing import NDArray
 
+from ..backend import arithmetic_type
 from . import tiles
 from .elementary import weighted
 from .lanes import WIDTH, Pointer, cast, inlined, load, store, where
@@ -41,32 +42,29 @@ def _rectify(
 ) -> None:
     outer, channels, inner, _ = input[0].shape
     size, is_backward = outer * channels * inner, grad_output[0].size > 0
-    values, upstream, slopes = (
-        tiles.elements_of(scratch[0]),
-        tiles.elements_of(scratch[1]),
-        tiles.elements_of(scratch[2]),
-    )
-    passed, one = upstream if is_backward else values, cast(1, values)
-    floor = cast(0.0 if is_backward else threshold, values)
+    x_view, g_view = tiles.flat_view_of(input), tiles.flat_view_of(grad_output)
+    out_view, terms_view = tiles.flat_view_of(out), tiles.flat_view_of(slope_terms)
+    first, second, slopes = tiles.elements_of(scratch[0]), tiles.elements_of(scratch[1]), tiles.elements_of(scratch[2])
+    kink, floor = cast(threshold, first), cast(0.0 if is_backward else threshold, first)
     for start in range(0, size, _RUN):
-        length = min(_RUN, size - start)
-        run = tiles.run_at(start, length)
-        tiles.read(tiles.flat_view_of(input), run, values, 0.0)
-        if is_backward:
-            tiles.read(tiles.flat_view_of(grad_output), run, upstream, 0.0)
-        if len(slope) > 1 or (len(slope) and not start):
-            _spread(slopes, slope, start, length, inner if len(slope) > 1 else size)
-        for at in range(0, length, WIDTH):
-            x, value = load(values, at), load(passed, at)
-            if len(slope):
-                store(upstream, at, where(x > 0, 0, x * value))
-                store(values, at, where(x > 0, value, weighted(load(slopes, at), value)))
-            else:
-                store(values, at, where((x > threshold) | (x != x), value, floor))
-        if out[0].size:
-            tiles.write(tiles.flat_view_of(out), run, values, one)
-        if slope_terms[0].size:
-            tiles.write(tiles.flat_view_of(slope_terms), run, upstream, one)
+        run = tiles.run_at(start, min(_RUN, size - start))
+        values = tiles.fetch(x_view, run, first)
+        passed = tiles.fetch(g_view, run, second) if is_backward else values
+        results, terms = tiles.stand_in(out_view, run, first), tiles.stand_in(terms_view, run, second)
+        if len(slope) == 0:
+            for at in range(0, run.end, WIDTH):
+                x = load(values, at)
+                store(results, at, where(x <= kink, floor, load(passed, at)))
+        else:
+            if len(slope) > 1 or start == 0:
+                _spread(slopes, slope, start, run.classes, inner if len(slope) > 1 else size)
+            for at in range(0, run.end, WIDTH):
+                x, value = load(values, at), load(passed, at)
+                if terms_view.address:
+                    store(terms, at, where(x > 0, 0, x * value))
+                store(results, at, where(x > 0, value, weighted(load(slopes, at), value)))
+        tiles.deliver(out_view, run, first)
+        tiles.deliver(terms_view, run, second)
 
 
 def rectify(
@@ -78,6 +76,6 @@ def rectify(
     out: NDArray[Any] | None = None,
     slope_terms: NDArray[Any] | None = None,
 ) -> None:
-    real = np.float64 if input.dtype == np.float64 else np.float32
+    real = arithmetic_type(input.dtype)
     operands = map(tiles.operand, (input, grad_output, out, slope_terms))
     _rectify(*operands, np.empty(0, real) if slope is None else slope, np.empty((3, _RUN + WIDTH), real), threshold)

@@ -26,7 +26,9 @@ from .lanes import (
     first,
     gather,
     inlined,
+    is_double,
     is_null,
+    is_same,
     lane_numbers,
     load,
     load_strided,
@@ -247,6 +249,29 @@ def write(view: View, group: Group, tile: Pointer, factor: Lanes) -> None:
         _write_float16(view, group, tile, factor)
     else:
         _write_float64(view, group, tile, factor)
+
+
+@inlined
+def stand_in(view: View, run: Group, tile: Pointer) -> Pointer:
+    """Where to work on a run of a flat view: where it lies if it is just like a tile, or else in `tile`."""
+    same_format = view.format == (formats.FLOAT64 if is_double(cast(0, tile)) else formats.FLOAT32)
+    return pointer_to(_start_of(view, run), tile) if view.address and same_format and run.classes == run.end else tile
+
+
+@inlined
+def fetch(view: View, run: Group, tile: Pointer) -> Pointer:
+    """A run's values, to be read only."""
+    place = stand_in(view, run, tile)
+    if is_same(place, tile):
+        read(view, run, tile, 0.0)
+    return place
+
+
+@inlined
+def deliver(view: View, run: Group, tile: Pointer) -> None:
+    """Store what was written to the run's `stand_in`, unless the view was left out."""
+    if view.address and is_same(stand_in(view, run, tile), tile):
+        write(view, run, tile, cast(1, tile))
 
 
 @inlined
