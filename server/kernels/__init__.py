@@ -1,5 +1,15 @@
 """The hot loops, behind one interface for every device."""
 
 from .backend import Backend, DeviceArray, Launch, Shared, SoftmaxOptions
+from .errors import DeviceLost, DeviceUnavailable, DoesNotFit
 
-__all__ = ["Backend", "DeviceArray", "Launch", "Shared", "SoftmaxOptions"]
+__all__ = [
+    "Backend",
+    "DeviceArray",
+    "DeviceLost",
+    "DeviceUnavailable",
+    "DoesNotFit",
+    "Launch",
+    "Shared",
+    "SoftmaxOptions",
+]

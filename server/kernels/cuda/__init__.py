@@ -1,0 +1,134 @@
+"""The CUDA back end: CuPy arrays, and kernels in `.cu` files. Making one compiles the kernels or loads them."""
+
+import functools
+import queue
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+from numpy.typing import NDArray
+
+from ..backend import DeviceArray, Launch, SoftmaxOptions
+from ..errors import DeviceLost, DeviceUnavailable, DoesNotFit
+from . import softmax
+from .devices import INSTALL, find_gpu
+from .launching import Kernels
+from .staging import Lane, Transfer
+
+# Warm-up, the compile check and the emulator all find the kernels here.
+SOURCES = (softmax.SOURCE,)
+
+# One thread copies to pinned memory at about a sixth of the bus's rate, and the bus runs both ways at once.
+_MOST_WORKERS = 12
+_SHARE_OF_FREE_MEMORY = 0.9
+
+
+class CudaBackend:
+    """`on_lost` is called, on any thread, when the device has failed for good."""
+
+    # Python spends a few tenths of a millisecond on a slice, which must stay near its time on the bus.
+    slice_bytes = 8 * 1024**2
+    inline_bytes = 0  # the event loop never waits for the device
+
+    def __init__(
+        self,
+        cupy: Any,
+        number: int,
+        *,
+        threads: int,
+        most_pinned_bytes: int,
+        memory_limit: int | None = None,
+        on_lost: Callable[[DeviceLost], None] = lambda error: None,
+    ) -> None:
+        self.xp: ModuleType = cupy
+        self.gpu = gpu = find_gpu(cupy, number)
+        self.name = f"cuda:{number} ({gpu.model})"
+        self.workers = min(threads, _MOST_WORKERS)
+        lane_bytes = min(2 * self.slice_bytes, most_pinned_bytes // self.workers)
+        self.pinned_bytes = self.workers * lane_bytes
+        self._on_lost, self._runtime = on_lost, cupy.cuda.runtime
+        self._cuda_errors = cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError
+        try:
+            self._runtime.setDevice(number)
+            self._kernels = Kernels(cupy, gpu, SOURCES)
+            self._lanes = [Lane(cupy, lane_bytes) for _ in range(self.workers)]
+            self.memory_limit: int = memory_limit or int(_SHARE_OF_FREE_MEMORY * self._runtime.memGetInfo()[0])
+            self._pool = cupy.get_default_memory_pool()
+            self._pool.set_limit(size=self.memory_limit)
+            cupy.arange(1)  # CuPy's own kernels need CUDA's headers, which ours do not
+            self._runtime.deviceSynchronize()
+        except (*self._cuda_errors, MemoryError) as error:
+            raise DeviceUnavailable(f"{self.name} does not start ({error}). Check it with nvidia-smi.") from error
+        except Exception as error:
+            raise DeviceUnavailable(f"kernels do not compile for {self.name} ({error}). Run {INSTALL}.") from error
+        # The lane that was used last has its memory ready, in the pool and in the caches.
+        self._idle: queue.LifoQueue[Lane] = queue.LifoQueue()
+        for lane in self._lanes:
+            self._idle.put(lane)
+
+    def run(self, launches: Sequence[Launch]) -> None:
+        """Arrays that are on the device already are used as they are, and cannot be joined."""
+        lane = self._idle.get()
+        try:
+            self._runtime.setDevice(self.gpu.number)
+            with lane.stream:
+                self._run(lane, launches)
+        except Exception as error:
+            self._check_health(lane)
+            if isinstance(error, self.xp.cuda.memory.OutOfMemoryError):
+                raise DoesNotFit(f"the GPU is out of memory: {error} Send less at a time, or try later.") from None
+            raise
+        finally:
+            self._idle.put(lane)
+
+    def row_softmax(self, options: SoftmaxOptions, **arrays: Any) -> None:
+        softmax.row_softmax(self._kernels, options, **arrays)
+
+    def used_bytes(self) -> int:
+        self._runtime.setDevice(self.gpu.number)  # CuPy has a pool for each device, and a device for each thread
+        return int(self._pool.used_bytes())
+
+    def seconds_in(self) -> float:
+        return sum(lane.seconds_in for lane in self._lanes)
+
+    def seconds_out(self) -> float:
+        return sum(lane.seconds_out for lane in self._lanes)
+
+    def _run(self, lane: Lane, launches: Sequence[Launch]) -> None:
+        head, upload = launches[0], functools.partial(self._upload, lane)
+        arrays = {name: each.on_device(upload) for name, each in head.shared.items()}
+        reads: list[Transfer] = []
+        writes: list[Transfer] = []
+        for name in head.reads:
+            arrays[name] = self._place([each.reads[name] for each in launches], reads)
+        for name in head.writes:
+            arrays[name] = self._place([each.writes[name] for each in launches], writes)
+        lane.copy_in(reads)
+        head.kernel(self, head.options, **arrays)
+        lane.stream.synchronize()
+        lane.copy_out(writes)
+
+    def _place(self, parts: Sequence[NDArray[Any]], transfers: list[Transfer]) -> DeviceArray:
+        """The device array that stands for the parts, joined. If it needs a copy, that is added to the list."""
+        first = parts[0]
+        if len(parts) == 1 and isinstance(first, self.xp.ndarray):
+            return first
+        shape = first.shape if len(parts) == 1 else (sum(map(len, parts)), *first.shape[1:])
+        array = self.xp.empty(shape, first.dtype)
+        transfers.append((array, parts))
+        return array
+
+    def _upload(self, lane: Lane, host: NDArray[Any]) -> DeviceArray:
+        transfers: list[Transfer] = []
+        array = self._place([host], transfers)
+        lane.copy_in(transfers)  # which has ended before any other stream reads the array
+        return array
+
+    def _check_health(self, lane: Lane) -> None:
+        """Wait for what a failed run has started. After a fatal error CUDA fails every call, this one too."""
+        try:
+            lane.stream.synchronize()
+        except self._cuda_errors as error:
+            lost = DeviceLost(f"{self.name} has failed ({error})")
+            self._on_lost(lost)
+            raise lost from None

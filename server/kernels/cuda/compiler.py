@@ -1,0 +1,68 @@
+"""Turns `.cu` files into machine code with NVRTC, which needs neither a device nor CUDA's headers.
+
+CuPy's RawModule would do this too, but it always flushes subnormal numbers to zero.
+"""
+
+import contextlib
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+
+FOLDER = Path(__file__).parent
+_OPTIONS = "--std=c++17", "--generate-line-info", "--ptxas-options=--verbose"
+
+
+class Source(NamedTuple):
+    file: str
+    kernels: tuple[str, ...]  # every instantiation that is launched, as C++ names it
+
+
+class Binary(NamedTuple):
+    code: bytes
+    symbols: dict[str, str]  # of each kernel
+    log: str  # with each kernel's registers and spills
+
+
+class CompileError(Exception):
+    """Its message is the compiler's log."""
+
+
+def _texts(source: Source) -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in [FOLDER / source.file, *sorted(FOLDER.glob("*.cuh"))]}
+
+
+def compile_source(nvrtc: Any, source: Source, architecture: str) -> Binary:
+    """`architecture` is a compute capability such as "90"."""
+    headers = _texts(source)
+    text = headers.pop(source.file.encode()).decode()
+    program = nvrtc.createProgram(text, source.file, list(headers.values()), list(headers))
+    try:
+        for kernel in source.kernels:
+            nvrtc.addNameExpression(program, kernel)
+        nvrtc.compileProgram(program, [*_OPTIONS, f"--gpu-architecture=sm_{architecture}"])
+        symbols = {kernel: nvrtc.getLoweredName(program, kernel) for kernel in source.kernels}
+        return Binary(nvrtc.getCUBIN(program), symbols, nvrtc.getProgramLog(program))
+    except nvrtc.NVRTCError as error:
+        raise CompileError(f"{error}\n{nvrtc.getProgramLog(program)}") from None
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+def cached_binary(nvrtc: Any, source: Source, architecture: str) -> Binary:
+    """Without a cache folder that it can write to, it compiles each time."""
+    key = repr([nvrtc.getVersion(), _OPTIONS, architecture, source, _texts(source)])
+    path = platformdirs.user_cache_path("lossd") / "cuda" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    with contextlib.suppress(OSError, ValueError):
+        description, code = path.read_bytes().split(b"\n", 1)
+        return Binary(code, *json.loads(description))
+    binary = compile_source(nvrtc, source, architecture)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(json.dumps(binary[1:]).encode() + b"\n" + binary.code)
+        Path(file.name).replace(path)
+    return binary

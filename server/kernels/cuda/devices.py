@@ -1,0 +1,63 @@
+"""Finds CuPy and a GPU that the kernels can run on, or says what is missing."""
+
+import contextlib
+import importlib
+from typing import Any, NamedTuple
+
+from ..errors import DeviceUnavailable
+
+_OLDEST_ARCHITECTURE = 80  # the first that rounds to bfloat16
+_INSUFFICIENT_DRIVER = 35  # the runtime's status, also when there is no driver at all
+
+INSTALL = "pip install 'lossd[cuda13]', or 'lossd[cuda12]' if nvidia-smi shows CUDA version 12"
+
+
+class Gpu(NamedTuple):
+    number: int
+    model: str
+    architecture: str  # the compute capability without its dot
+    shared_bytes: int  # of each multiprocessor
+
+
+def import_cupy() -> Any:
+    try:
+        return importlib.import_module("cupy")
+    except ImportError as error:
+        raise DeviceUnavailable(f"CuPy cannot be imported ({str(error).strip()}). Run {INSTALL}.") from None
+    except OSError as error:
+        raise DeviceUnavailable(f"CuPy has no cache ({error}). Set CUPY_CACHE_DIR to a writable folder.") from None
+
+
+def first_gpu(cupy: Any) -> int:
+    """The number of the first that is new enough. If none is, 0, for which `find_gpu` gives the reason."""
+    for number in range(_count_gpus(cupy.cuda.runtime)):
+        with contextlib.suppress(DeviceUnavailable):
+            return find_gpu(cupy, number).number
+    return 0
+
+
+def _count_gpus(runtime: Any) -> int:
+    try:
+        return int(runtime.getDeviceCount())
+    except runtime.CUDARuntimeError as error:
+        if error.status == _INSUFFICIENT_DRIVER:
+            cause = "the NVIDIA driver is missing, or too old for this CuPy"
+            mend = "Install or update it, or in a container pass the GPU in (docker run --gpus all)"
+        else:
+            cause, mend = "the driver offers no GPU", "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        raise DeviceUnavailable(f"{cause} ({error}). {mend}.") from None
+
+
+def find_gpu(cupy: Any, number: int) -> Gpu:
+    runtime = cupy.cuda.runtime
+    if number >= (count := _count_gpus(runtime)):
+        choices = ", ".join(f"cuda:{each}" for each in range(count))
+        raise DeviceUnavailable(f"there is no GPU {number}. Choose from {choices}, or check CUDA_VISIBLE_DEVICES.")
+    facts = runtime.getDeviceProperties(number)
+    major, minor = facts["major"], facts["minor"]
+    gpu = Gpu(number, facts["name"].decode(), f"{major}{minor}", facts["sharedMemPerMultiprocessor"])
+    if int(gpu.architecture) < _OLDEST_ARCHITECTURE:
+        raise DeviceUnavailable(
+            f"{gpu.model} has compute capability {major}.{minor}, but the kernels need 8.0. Choose a newer GPU."
+        )
+    return gpu
