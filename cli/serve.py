@@ -14,13 +14,9 @@ import typer
 
 from ..protos.addresses import unix_path
 from ..server import Settings, StartupError, running
+from ..server.kernels import DeviceLost
 
 _log = logging.getLogger("lossd")
-
-
-class Device(enum.StrEnum):
-    AUTO = "auto"
-    CPU = "cpu"
 
 
 class LogLevel(enum.StrEnum):
@@ -28,6 +24,13 @@ class LogLevel(enum.StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
+
+
+def _device(text: str) -> str:
+    device = text.strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
+        raise typer.BadParameter(f"{text!r} is not one of auto, cpu, cuda and cuda:N.")
+    return device
 
 
 def _size(text: str) -> int:
@@ -48,7 +51,9 @@ def _option(name: str, doc: str, **details: Any) -> Any:
 def serve(
     listen: Annotated[str, _option("listen", "HOST:PORT or unix:PATH.")] = Settings.listen,
     metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus, or 'off'.")] = str(Settings.metrics),
-    device: Annotated[Device, _option("device", "Where to compute.", case_sensitive=False)] = Device.AUTO,
+    device: Annotated[
+        str, _option("device", "auto, cpu, cuda or cuda:N.", parser=_device, metavar="DEVICE")
+    ] = Settings.device,
     threads: Annotated[
         int | None, _option("threads", "Compute threads.", min=1, max=1024, show_default="the usable CPUs")
     ] = None,
@@ -60,6 +65,16 @@ def serve(
             parser=_size,
             metavar="SIZE",
             show_default="half the memory",
+        ),
+    ] = None,
+    device_memory_limit: Annotated[
+        int | None,
+        _option(
+            "device-memory-limit",
+            "What the server may take of a GPU's memory.",
+            parser=_size,
+            metavar="SIZE",
+            show_default="90% of what is free",
         ),
     ] = None,
     drain_seconds: Annotated[
@@ -74,12 +89,12 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     _log.setLevel(log_level.upper())
     exported = None if metrics.strip().lower() == "off" else metrics
-    limits = {"threads": threads, "memory_limit": memory_limit}
-    settings = Settings(listen, exported, drain_seconds=drain_seconds, **{k: v for k, v in limits.items() if v})
+    limits = {"threads": threads, "memory_limit": memory_limit, "device_memory_limit": device_memory_limit}
+    settings = Settings(listen, exported, device, drain_seconds=drain_seconds, **{k: v for k, v in limits.items() if v})
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
     try:
         asyncio.run(_serve(settings, private_to))
-    except StartupError as error:
+    except (StartupError, DeviceLost) as error:
         typer.echo(f"lossd: {error}", err=True)
         raise typer.Exit(1) from None
     if private_to and (path := unix_path(listen)):
@@ -89,7 +104,7 @@ def serve(
 
 async def _serve(settings: Settings, parent: int | None) -> None:
     stop = asyncio.Event()
-    async with running(settings) as addresses:
+    async with running(settings, stop.set) as addresses:
         for number in signal.SIGTERM, signal.SIGINT:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         with contextlib.suppress(BrokenPipeError):

@@ -13,8 +13,10 @@ def in_units(nbytes: int) -> str:
 class Budget:
     """For use on the event loop only."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
+    def __init__(
+        self, limit: int, use: str = "for its inputs, results and scratch", flag: str = "--memory-limit"
+    ) -> None:
+        self.limit, self._use, self._flag = limit, use, flag
         self.in_flight = 0
 
     def reserve(self, nbytes: int, held: int = 0) -> None:
@@ -22,8 +24,8 @@ class Budget:
         others = self.in_flight - held
         if nbytes > self.limit:
             raise TooLarge(
-                f"the call needs {in_units(nbytes)} for its inputs, results and scratch, but the server's limit "
-                f"is {in_units(self.limit)}. Send fewer rows at a time, or raise the server's --memory-limit."
+                f"the call needs {in_units(nbytes)} {self._use}, but the server's limit "
+                f"is {in_units(self.limit)}. Send fewer rows at a time, or raise the server's {self._flag}."
             )
         if others + nbytes > self.limit:
             raise Overloaded(

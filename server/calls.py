@@ -36,6 +36,7 @@ class Engine:
     budget: Budget
     pool: Pool
     metrics: Metrics
+    device_budget: Budget | None
 
     def allocate(self, slot: Slot) -> Array:
         if slot.nbytes < LARGE_BYTES:
@@ -50,7 +51,7 @@ class Call(abc.ABC):
     error: LossdError | None = None
     counted = True  # in the metrics
     copies = 1  # of each tensor that the way it travels makes
-    _reserved = 0
+    _reserved = _reserved_on_device = 0
     _job: Job | None = None
     _queue_seconds = _compute_seconds = 0.0
     _checking = _answered = False
@@ -77,6 +78,11 @@ class Call(abc.ABC):
         nbytes = self.copies * tensor_bytes + (self._reserved or self.plan.scratch_bytes)
         self._engine.budget.reserve(nbytes, self._reserved)
         self._reserved = nbytes
+        if device_budget := self._engine.device_budget:
+            # Tensors pass through the device a slice at a time, and scratch covers the slices that are running.
+            nbytes = self.plan.program.shared_bytes + self.plan.program.scratch_bytes
+            device_budget.reserve(nbytes, self._reserved_on_device)
+            self._reserved_on_device = nbytes
 
     def start(self, inputs: list[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
         """Compute `results`. `exposed` lists integer inputs that the caller can still write to."""
@@ -99,6 +105,8 @@ class Call(abc.ABC):
     def close(self) -> None:
         metrics, verdict = self._engine.metrics, self._verdict
         self._engine.budget.release(self._reserved)
+        if device_budget := self._engine.device_budget:
+            device_budget.release(self._reserved_on_device)
         self.results = {}
         if self.counted:
             metrics.count(verdict.rpc, verdict.op, self.error)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import warnings
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 import grpc
@@ -17,7 +17,8 @@ from ..protos.addresses import unix_path
 from ..protos.pool import Pool, private_block
 from .admission import Budget, in_units
 from .calls import Engine
-from .kernels import Backend
+from .devices import open_device
+from .kernels import DeviceLost
 from .listeners import export_metrics, listen
 from .metrics import Metrics
 from .regions import Regions
@@ -43,15 +44,14 @@ class Addresses(NamedTuple):
     metrics: str | None
 
 
-def _warm_backend(settings: Settings) -> Backend:
-    from .kernels.cpu import CpuBackend  # Numba is slow to import, and only a running server needs it
-
-    return CpuBackend(settings.threads)
-
-
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[Addresses]:
-    """A server that is ready inside the block. Leaving it lets the calls in flight finish."""
+async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterator[Addresses]:
+    """A server that is ready inside the block. Leaving it lets the calls in flight finish.
+
+    If the device fails for good, `leave` is called to end the block, which then raises DeviceLost.
+    """
+    loop = asyncio.get_running_loop()
+    losses: list[DeviceLost] = []
     warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NaN and inf are results
     budget, regions = Budget(settings.memory_limit), Regions(settings.memory_limit)
     gauges = {
@@ -74,6 +74,10 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
         for name in health.OVERALL_HEALTH, SERVICE.full_name:
             await status.set(name, state)
 
+    def on_lost(error: DeviceLost) -> None:
+        losses.append(DeviceLost(*error.args))  # without the frames, which hold a call's tensors
+        loop.call_soon_threadsafe(leave)
+
     async with contextlib.AsyncExitStack() as stack:
         address = listen(server, settings.listen)
         exported = stack.enter_context(export_metrics(metrics, settings.metrics)) if settings.metrics else None
@@ -84,17 +88,10 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
         stack.push_async_callback(server.stop, 0)
 
         _log.info("warming up; the first start compiles the kernels")
-        backend = await asyncio.to_thread(_warm_backend, settings)
+        backend, device_budget, pinned_bytes = await asyncio.to_thread(open_device, settings, metrics, on_lost)
+        budget.limit -= pinned_bytes
         scheduler = stack.enter_context(contextlib.closing(Scheduler(backend, metrics.batch)))
-        service.open(
-            Engine(
-                backend,
-                scheduler,
-                budget,
-                Pool(private_block, asyncio.get_running_loop().call_later),
-                metrics,
-            )
-        )
+        service.open(Engine(backend, scheduler, budget, Pool(private_block, loop.call_later), metrics, device_budget))
         await report(health_pb2.HealthCheckResponse.SERVING)
         _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))
         yield Addresses(address, exported)
@@ -102,3 +99,5 @@ async def running(settings: Settings) -> AsyncIterator[Addresses]:
         _log.info("draining for up to %g seconds", settings.drain_seconds)
         await report(health_pb2.HealthCheckResponse.NOT_SERVING)
         await server.stop(settings.drain_seconds)
+    if losses:
+        raise losses[0]

@@ -8,12 +8,16 @@ import bisect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ..protos.errors import InvalidArgument, LossdError, Overloaded, TooLarge
+
+# Maps a metric's name to its description and to the function that reads it.
+Readings: TypeAlias = Mapping[str, tuple[str, Callable[[], float]]]
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (5, 7, 10, 15, 20, 30)]
 _REFUSALS = InvalidArgument, TooLarge, Overloaded
@@ -39,15 +43,17 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    """`gauges` maps a name to its description and to the function that reads it."""
-
-    def __init__(self, gauges: Mapping[str, tuple[str, Callable[[], float]]]) -> None:
+    def __init__(self, gauges: Readings) -> None:
         self._gauges = gauges
+        self._counters: Readings = {}
         self._requests: Counter[tuple[str, str, str]] = Counter()
         self._refusals = dict.fromkeys(_REFUSALS, 0)
         self._seconds: dict[str, list[_Histogram]] = defaultdict(lambda: [_Histogram(_SECONDS) for _ in _PHASES])
         self._batch_requests = _Histogram([2**k for k in range(10)])
         self._batch_rows = _Histogram([2**k for k in range(18)])
+
+    def watch(self, gauges: Readings, counters: Readings) -> None:
+        self._gauges, self._counters = {**self._gauges, **gauges}, {**self._counters, **counters}
 
     def count(self, rpc: str, op: str, error: LossdError | None) -> None:
         """For the event loop only, as is `time`."""
@@ -84,3 +90,5 @@ class Metrics(Collector):
         yield self._batch_rows.add_to(HistogramMetricFamily("lossd_batch_rows", "Positions in a batch."))
         for name, (doc, read) in self._gauges.items():
             yield GaugeMetricFamily(f"lossd_{name}", doc, read())
+        for name, (doc, read) in self._counters.items():
+            yield CounterMetricFamily(f"lossd_{name}", doc, read())

@@ -24,6 +24,8 @@ def half_the_memory() -> int:
 class Settings:
     listen: str = "127.0.0.1:50051"
     metrics: str | None = "127.0.0.1:9464"
+    device: str = "auto"  # or "cpu", "cuda" or "cuda:N"
     threads: int = field(default_factory=usable_cpus)
     memory_limit: int = field(default_factory=half_the_memory)
+    device_memory_limit: int | None = None  # None is most of what is free at the start
     drain_seconds: float = 25.0
