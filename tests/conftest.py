@@ -5,6 +5,15 @@ from support.servers import Server
 from lossd.client import connect
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the op tests and tests/cuda on a real GPU")
+
+
+@pytest.fixture(scope="session")
+def real_gpu(request):
+    return request.config.getoption("--gpu")
+
+
 @pytest.fixture(scope="session")
 def tcp_server():
     with Server() as server:
