@@ -19,6 +19,7 @@ _OPTIONS = "--std=c++17", "--generate-line-info", "--ptxas-options=--verbose"
 class Source(NamedTuple):
     file: str
     kernels: tuple[str, ...]  # every instantiation that is launched, as C++ names it
+    main: tuple[str, ...] = ()  # those whose speed counts, which must not spill registers
 
 
 class Binary(NamedTuple):
@@ -54,7 +55,7 @@ def compile_source(nvrtc: Any, source: Source, architecture: str) -> Binary:
 
 def cached_binary(nvrtc: Any, source: Source, architecture: str) -> Binary:
     """Without a cache folder that it can write to, it compiles each time."""
-    key = repr([nvrtc.getVersion(), _OPTIONS, architecture, source, _texts(source)])
+    key = repr([nvrtc.getVersion(), _OPTIONS, architecture, source.kernels, _texts(source)])
     path = platformdirs.user_cache_path("lossd") / "cuda" / hashlib.sha256(key.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError):
         description, code = path.read_bytes().split(b"\n", 1)

@@ -24,6 +24,7 @@ _BOTH = False, True
 SOURCE = Source(
     "softmax.cu",
     tuple(kernel_name(stored, packed, capped) for stored in FORMATS.values() for packed in _BOTH for capped in _BOTH),
+    main=tuple(kernel_name(stored, True, False) for stored in ("float32", "float16", "bfloat16")),
 )
 
 

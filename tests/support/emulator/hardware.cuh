@@ -140,8 +140,12 @@ inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bi
 inline unsigned __float_as_uint(float value) { return emulator::bits_as<unsigned>(value); }
 inline int __double2loint(double value) { return emulator::bits_as<long>(value); }
 inline int __double2hiint(double value) { return emulator::bits_as<long>(value) >> 32; }
-inline double __hiloint2double(int high, int low) { return emulator::bits_as<double>(long(high) << 32 | unsigned(low)); }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) { return (long(high) << 32 | low) >> by % 32; }
+inline double __hiloint2double(int high, int low) {
+  return emulator::bits_as<double>(long(high) << 32 | unsigned(low));
+}
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned by) {
+  return (long(high) << 32 | low) >> by % 32;
+}
 
 inline char* shared_memory() { return emulator::shared; }
 inline float quick_exp2(float x) { return x < -126 ? 0 : exp2f(x); }

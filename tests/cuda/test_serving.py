@@ -1,0 +1,120 @@
+"""`lossd serve` with a GPU, and without one."""
+
+import contextlib
+
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from support.emulator import INSTALL, gpu_server
+from support.problems import assert_works, problem
+from support.servers import Server, eventually
+from support.wire import open_channel
+
+from lossd.client import LossdError, TooLarge, connect
+
+NO_CUPY = "import sys; sys.modules['cupy'] = None"
+OLD_GPU = f"{INSTALL}emulator.device.FACTS.update(major=7, minor=5)"
+NO_DRIVER = f"""{INSTALL}
+def fail(): raise emulator.device.CUDARuntimeError(35)
+emulator.cupy.cuda.runtime.getDeviceCount = fail"""
+NO_COMPILER = f"""{INSTALL}
+def fail(): raise RuntimeError("libnvrtc.so.13 is missing")
+emulator.cupy.cuda.nvrtc.getVersion = fail"""
+
+# Each has what is done to the server's process, the device asked for, the cause and the mend.
+OBSTACLES = {
+    "no CuPy": (NO_CUPY, "cuda", "CuPy cannot be imported", "pip install 'lossd[cuda13]'"),
+    "no driver": (NO_DRIVER, "cuda", "the NVIDIA driver is missing", "Install or update it"),
+    "no compiler": (NO_COMPILER, "cuda", "libnvrtc.so.13 is missing", "pip install 'lossd[cuda13]'"),
+    "an old GPU": (OLD_GPU, "cuda:0", "compute capability 7.5", "Choose a newer GPU"),
+    "no such GPU": (INSTALL, "cuda:3", "there is no GPU 3", "Choose from cuda:0"),
+    "the real CuPy": ("import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''", "cuda", "driver", "GPU"),
+}
+
+
+def for_13_rows(statement):
+    """A prelude that runs a statement in the kernel of any call with 13 rows."""
+    return f"""
+from lossd.server.kernels.cuda import CudaBackend
+row_softmax = CudaBackend.row_softmax
+def planted(self, options, **arrays):
+    if len(arrays["logits"]) == 13: {statement}
+    row_softmax(self, options, **arrays)
+CudaBackend.row_softmax = planted
+"""
+
+
+@pytest.fixture(scope="module")
+def small_gpu(real_gpu):
+    flags = "--threads", 2, "--memory-limit", "256MiB", "--device-memory-limit", "16MiB"
+    prelude = for_13_rows("self.xp.empty(2**25, 'uint8')")
+    with gpu_server(*flags, real=real_gpu, unix=True, prelude=prelude) as server:
+        yield server
+
+
+@pytest.mark.parametrize("obstacle", OBSTACLES)
+def test_cuda_never_falls_back_and_gives_the_cause_and_the_mend(obstacle):
+    prelude, device, cause, mend = OBSTACLES[obstacle]
+    with contextlib.closing(Server("--device", device, prelude=prelude)) as server:
+        assert server.exit_status() == 1
+        message = server.log().splitlines()[-1]
+        assert "Traceback" not in server.log()
+    assert message.startswith(f"lossd: cannot use --device {device}: ")
+    assert cause in message
+    assert mend in message
+
+
+@pytest.mark.parametrize(
+    ("prelude", "choice"),
+    [(INSTALL, "cuda:0 (Emulated GPU), because it is the first"), (NO_DRIVER, "the CPU, because the NVIDIA driver")],
+    ids=["a GPU", "no GPU"],
+)
+def test_auto_logs_its_choice_and_the_reason(prelude, choice):
+    with Server("--device", "auto", prelude=prelude) as server, connect(server.address) as client:
+        assert f"--device auto chose {choice}" in server.log()
+        assert_works(client)
+
+
+def test_admission_counts_device_memory(small_gpu):
+    with connect(small_gpu.address) as client:
+        with pytest.raises(TooLarge, match=r"on the GPU, but the server's limit is 16 MiB.*--device-memory-limit"):
+            client.cross_entropy(*problem(1500, 1000))
+        assert_works(client)
+    small_gpu.wait_until_idle()
+    assert small_gpu.metric("lossd_device_in_flight_bytes") == 0
+
+
+def test_pinned_memory_comes_out_of_the_memory_limit(small_gpu):
+    assert small_gpu.metric("lossd_pinned_bytes") == 32 * 2**20
+    assert small_gpu.metric("lossd_memory_limit_bytes") == (256 - 32) * 2**20
+
+
+def test_running_out_of_device_memory_fails_that_call_only(small_gpu):
+    with connect(small_gpu.address) as client:
+        with pytest.raises(TooLarge, match="the GPU is out of memory"):
+            client.cross_entropy(*problem(13, 10))
+        assert_works(client)
+
+
+def test_the_metrics_show_device_memory_and_copy_time(real_gpu):
+    counters = "lossd_device_copy_in_seconds_total", "lossd_device_copy_out_seconds_total"
+    prelude = for_13_rows("self.kept = self.xp.empty(2**20, 'uint8')")
+    with gpu_server("--device-memory-limit", "1GiB", real=real_gpu, prelude=prelude) as server:
+        assert [server.metric(name) for name in counters] == [0, 0]
+        with connect(server.address) as client:
+            client.cross_entropy(*problem(13, 1000))
+        assert all(0 < server.metric(name) < 10 for name in counters)
+        assert server.metric("lossd_device_memory_limit_bytes") == 2**30
+        eventually(lambda: server.metric("lossd_device_used_bytes") == 2**20)
+
+
+def test_a_fatal_device_error_turns_health_to_not_serving_and_the_server_exits():
+    status = health_pb2.HealthCheckResponse
+    with gpu_server(prelude=for_13_rows("emulator.device.set_fault('a planted fault')")) as server:
+        with open_channel(server.address) as channel, connect(server.address, timeout=2) as client:
+            watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=30)
+            assert next(watch).status == status.SERVING
+            with pytest.raises(LossdError):
+                client.cross_entropy(*problem(13, 10))
+            assert next(watch).status == status.NOT_SERVING
+        assert server.exit_status() == 1
+        assert "lossd: cuda:0 (Emulated GPU) has failed" in server.log()

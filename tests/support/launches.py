@@ -1,0 +1,54 @@
+"""Launches for a back end in the test's own process, and their check against PyTorch."""
+
+import numpy as np
+import torch
+
+from lossd.server.kernels import Launch, Shared, SoftmaxOptions
+from lossd.server.kernels.cuda import CudaBackend
+from lossd.server.ops.softmax import row_softmax
+
+from . import references
+from .oracle import arithmetic_type, assert_close
+
+
+def cuda_backend(cupy, **settings):
+    return CudaBackend(cupy, 0, **{"threads": 2, "most_pinned_bytes": 2**25} | settings)
+
+
+def softmax_launch(rng, logits, *, kernel=row_softmax, weight=None, outputs=(), **options):
+    """For (outer, classes, inner) logits. The second position, if there is one, is ignored."""
+    (outer, classes, inner), real = logits.shape, arithmetic_type(logits.dtype)
+    positions = outer, 1, inner
+    labels = rng.integers(classes, size=positions)
+    labels.flat[1:2] = -100
+    reads = {"logits": logits, "labels": labels, "scale": rng.uniform(0.5, 2, positions).astype(real)}
+    writes = {name: np.full(positions, -1, "int64" if name == "argmax" else real) for name in ("loss", *outputs)}
+    writes["grad"] = np.full(logits.shape, np.nan, logits.dtype)
+    shared = {} if weight is None else {"weight": Shared(weight.astype(real))}
+    return Launch(kernel, SoftmaxOptions(**options), reads, writes, shared, outer * inner)
+
+
+def check_softmax(backend, rng, logits, *, weight=None, **arguments):
+    launch = softmax_launch(rng, logits, weight=weight, **arguments)
+    backend.run([launch])
+    options, real = launch.options, arithmetic_type(logits.dtype)
+    leaf = torch.from_numpy(logits.astype("float64")).requires_grad_()
+    expected = references.cross_entropy(
+        leaf,
+        torch.from_numpy(launch.reads["labels"][:, 0]),
+        None if weight is None else torch.from_numpy(weight.astype(real).astype("float64")),
+        reduction="none",
+        label_smoothing=options.smoothing,
+        z_loss=options.z_loss,
+        softcap=options.softcap,
+        logit_scale=options.logit_scale,
+    )
+    expected["output"].backward(torch.from_numpy(launch.reads["scale"][:, 0].astype("float64")))
+    assert_close(launch.writes["grad"], leaf.grad, arithmetic=real)
+    for name in launch.writes.keys() - {"grad"}:
+        assert_close(launch.writes[name][:, 0], expected["output" if name == "loss" else name].detach(), at_least=1)
+
+
+def assert_same_bits(first, second):
+    for name, array in first.writes.items():
+        assert array.tobytes() == second.writes[name].tobytes(), name
