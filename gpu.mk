@@ -1,0 +1,42 @@
+# `make gpu-check` needs no network and installs nothing: see docs/gpu.md.
+
+PYTHON ?= python3
+WHEELS ?= .whl
+GPU_MAKE := $(MAKE) --file $(lastword $(MAKEFILE_LIST)) --no-print-directory
+GPU_SITE := $(CURDIR)/build/gpu-check
+GPU_ENV := PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1
+GPU_PYTEST := -m pytest --gpu --quiet -p no:cacheprovider
+GPU_TESTS := gpu-tests-ops gpu-tests-cuda
+SANITIZERS := $(addprefix gpu-,memcheck racecheck synccheck)
+
+.PHONY: gpu-check gpu-wheels gpu-site gpu-bench $(GPU_TESTS) $(SANITIZERS)
+
+# The checks run side by side, and the benchmark alone. A failure of one does not keep the others from running.
+gpu-check: gpu-site
+	$(GPU_MAKE) --keep-going --jobs --output-sync $(GPU_TESTS) $(SANITIZERS); checks=$$?; \
+	$(GPU_MAKE) gpu-bench && exit $$checks
+
+# What a machine with PyTorch, CuPy and the usual scientific packages lacks, or has too old.
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --dest $(WHEELS) \
+		$(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
+		grpcio grpcio-health-checking grpcio-reflection grpcio-status googleapis-common-protos protobuf \
+		platformdirs onnx liger-kernel
+
+# Python finds the checkout by a link with the package's name.
+gpu-site:
+	rm -rf $(GPU_SITE) && mkdir -p $(GPU_SITE)/lossd
+	ln -s $(addprefix $(CURDIR)/,cli client protos server) $(GPU_SITE)/lossd
+	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
+		--target $(GPU_SITE) $(WHEELS)/*.whl)
+
+$(GPU_TESTS): gpu-tests-%:
+	$(GPU_ENV) $(PYTHON) $(GPU_PYTEST) tests/$*
+
+$(SANITIZERS): gpu-%:
+	$(GPU_ENV) timeout 240 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+		$(PYTHON) $(GPU_PYTEST) tests/cuda/test_softmax.py
+
+gpu-bench:
+	$(GPU_ENV) $(PYTHON) benchmarks/gpu.py
