@@ -22,11 +22,11 @@ SECONDS_A_TURN = 0.4
 
 
 @contextlib.contextmanager
-def lossd_server(transport):
+def lossd_server(transport, device="cpu"):
     """A fresh server with default settings on "tcp" or "unix". Yields its address and process id."""
     with tempfile.TemporaryDirectory() as folder:
         listen = f"unix:{folder}/socket" if transport == "unix" else "127.0.0.1:0"
-        flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning", "--device", "cpu"]
+        flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning", "--device", device]
         with subprocess.Popen([sys.executable, "-m", "lossd.cli", "serve", *flags], stdout=subprocess.PIPE) as process:
             try:
                 yield json.loads(process.stdout.readline())["listen"], process.pid
