@@ -1,5 +1,17 @@
 """The hot loops, behind one interface for every device."""
 
 from .backend import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, Window, arithmetic_type
+from .errors import DeviceLost, DeviceUnavailable, DoesNotFit
 
-__all__ = ["Backend", "DeviceArray", "Launch", "Shared", "SoftmaxOptions", "Window", "arithmetic_type"]
+__all__ = [
+    "Backend",
+    "DeviceArray",
+    "DeviceLost",
+    "DeviceUnavailable",
+    "DoesNotFit",
+    "Launch",
+    "Shared",
+    "SoftmaxOptions",
+    "Window",
+    "arithmetic_type",
+]
