@@ -1,6 +1,6 @@
 """The hot loops, behind one interface for every device."""
 
-from .backend import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, Window, arithmetic_type
+from .backend import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, Update, Window, arithmetic_type
 from .errors import DeviceLost, DeviceUnavailable, DoesNotFit
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "Launch",
     "Shared",
     "SoftmaxOptions",
+    "Update",
     "Window",
     "arithmetic_type",
 ]

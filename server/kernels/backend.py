@@ -81,12 +81,43 @@ class Window(NamedTuple):
     dilation: tuple[int, int]
 
 
+class Update(NamedTuple):
+    """One step of any optimizer, for a value p with gradient g and the state m, v and v̂ that it has:
+
+        g = scale·g + decay·p
+        m = first_keep·m + first_gain·g
+        v = second_keep·v + second_gain·g²
+        v̂ = max(v̂, v), where NaN wins; it then stands in for v
+        p = shrink·p − rate·(of_grad·g + of_first·m) / (root_scale·√v + eps)
+
+    Without m the bracket is g, and without v the divisor is 1. Terms whose `decay` or `of_grad` is 0 are left out.
+    """
+
+    rate: float
+    scale: float = 1.0
+    decay: float = 0.0
+    shrink: float = 1.0
+    first_keep: float = 0.0
+    first_gain: float = 1.0
+    of_grad: float = 0.0
+    of_first: float = 1.0
+    second_keep: float = 1.0
+    second_gain: float = 1.0
+    root_scale: float = 1.0
+    eps: float = 0.0
+
+
 class Backend(Hashable, Protocol):
+    """Below, "real" is the type of the arithmetic: float32 or float64."""
+
     name: str
     xp: ModuleType
     workers: int  # threads that may be in `run` at once
     slice_bytes: int  # the most work in a batch or in a slice of a large request
     inline_bytes: int  # work that takes less time than handing it to another thread
+    slice_flops: int  # the most work in a slice of matrix products
+    tile_elements: int  # of a head's logits that a thread holds at a time
+    tile_rows: int  # the most rows that they span
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Run launches with equal keys as one. If their kernel fails, several are left as they were."""
@@ -122,7 +153,7 @@ class Backend(Hashable, Protocol):
 
         Arrays with a class axis have any float type and strides, and a gradient may lie over its input.
         Those with a value for each position are contiguous and shaped (outer, 1, inner). They and `weight`
-        have the type of the arithmetic, float32 or float64, except that `labels` and `argmax` are int64.
+        are real, except that `labels` and `argmax` are int64.
         """
 
     def rectify(
@@ -157,11 +188,13 @@ class Backend(Hashable, Protocol):
         divisors: DeviceArray | None = None,
         maximum: bool = False,
         winners: DeviceArray | None = None,
+        places: DeviceArray | None = None,
     ) -> None:
         """Term k is factors[k]·source[rows[k]]. Row i of `out` sums the next lengths[i] terms, over divisors[i].
 
         Sums are deterministic and as accurate as pairwise ones, and 0 without terms. With `maximum` a column takes
         its first NaN or else its first largest term, and `winners` gets that term's row, or −1 if there is none.
+        With `places`, which are distinct, sum i is added to row places[i] of a real `out`, and other rows stay.
 
         All arrays are contiguous. `source` and `out` are matrices of any float type, `factors` and `divisors`
         are float64, and the others int64.
@@ -176,3 +209,71 @@ class Backend(Hashable, Protocol):
         for which `features` holds the upstream gradient. Taps that fall on padding are left out. The arrays are
         contiguous, and all float32 or all float64.
         """
+
+    def factor_type(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """The type in which `matmul` best takes both factors, if the larger is stored as `dtype`."""
+
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, add: bool = False) -> None:
+        """out = a·b, or out += a·b, summed in the type of `out`, which is contiguous and real.
+
+        The factors are matrices of one type: that of `out`, or a `factor_type`. Each is contiguous or the
+        transpose of a contiguous one. No size is 0.
+        """
+
+    def softmax_terms(
+        self,
+        first: int,
+        *,
+        logits: DeviceArray,
+        labels: DeviceArray,
+        peak: DeviceArray,
+        total: DeviceArray,
+        picked: DeviceArray,
+        out: DeviceArray,
+        sums: DeviceArray | None = None,
+    ) -> None:
+        """Fold a tile of (rows, classes) logits, whose first class is `first`, into each row's running softmax.
+
+            peak    rises to the row's largest logit, and `total` and `sums` shrink by exp(old − new peak)
+            out     = exp(logits − peak)
+            total  += Σ out, before it is rounded
+            picked  = the label's logit, in rows whose label lies in the tile
+
+        While a row's peak is −∞ its `out` is 0, and NaN or +∞ makes its total NaN. All arrays are contiguous and
+        real, but that `total` is float64, `labels` are int64, and `out` has a `factor_type` and may lie over `logits`.
+        """
+
+    def softmax_gradient(
+        self,
+        first: int,
+        *,
+        logits: DeviceArray,
+        labels: DeviceArray,
+        shift: DeviceArray,
+        factor: DeviceArray,
+        share: DeviceArray,
+        out: DeviceArray,
+    ) -> None:
+        """out = factor·exp(logits − shift), less `share` at the row's label, for a tile as in `softmax_terms`.
+
+        `shift`, `factor` and `share` have a real value for each row. No logit exceeds its shift but by rounding.
+        """
+
+    def optimize(
+        self,
+        update: Update,
+        *,
+        value: DeviceArray,
+        grad: DeviceArray,
+        first: DeviceArray | None = None,
+        second: DeviceArray | None = None,
+        highest: DeviceArray | None = None,
+        rows: DeviceArray | None = None,
+    ) -> None:
+        """Apply an update in place, and set the gradient that it has used to 0.
+
+        The arrays are contiguous real matrices of one shape. `rows`, distinct int64, limits it to those.
+        """
+
+    def squared_norm(self, *, source: DeviceArray, out: DeviceArray, rows: DeviceArray | None = None) -> None:
+        """out[0] = Σ source² over a contiguous real matrix or its `rows`, in float64 and deterministic."""

@@ -11,7 +11,7 @@ import numpy as np
 import platformdirs
 from threadpoolctl import threadpool_limits
 
-from ..backend import Launch
+from ..backend import DeviceArray, Launch, arithmetic_type
 
 
 def _cache_folder() -> Path:
@@ -26,17 +26,30 @@ class CpuBackend:
     xp: ModuleType = np
     slice_bytes = 2 * 1024**2
     inline_bytes = 1024**2
+    slice_flops = 2**32
+    tile_elements, tile_rows = 128 * 1024, 256
+    factor_type = staticmethod(arithmetic_type)
 
     def __init__(self, workers: int) -> None:
         self.workers = workers
         numba.config.CACHE_DIR = str(_cache_folder())
         threadpool_limits(1, "blas")  # each worker has a core to itself, so BLAS needs no threads of its own
-        from . import depthwise, gather, rectify, softmax
+        from . import depthwise, gather, optimize, rectify, softmax, tiled_softmax
 
         self.row_softmax: Callable[..., None] = softmax.row_softmax
         self.rectify: Callable[..., None] = rectify.rectify
         self.gather_reduce: Callable[..., None] = gather.gather_reduce
         self.depthwise: Callable[..., None] = depthwise.depthwise
+        self.softmax_terms: Callable[..., None] = tiled_softmax.softmax_terms
+        self.softmax_gradient: Callable[..., None] = tiled_softmax.softmax_gradient
+        self.optimize: Callable[..., None] = optimize.optimize
+        self.squared_norm: Callable[..., None] = optimize.squared_norm
+
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, add: bool = False) -> None:
+        if add:
+            out += a @ b
+        else:
+            np.matmul(a, b, out)
 
     def run(self, launches: Sequence[Launch]) -> None:
         head = launches[0]

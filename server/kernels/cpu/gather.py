@@ -18,15 +18,14 @@ from .lanes import (
     inlined,
     is_null,
     load,
+    load_before,
     pointer_to,
-    prefetch,
     store,
+    store_before,
     where,
 )
 from .tiles import Operand, View
 
-_AHEAD = 8  # terms whose rows are on their way from memory
-_MOST_PREFETCHED = 512  # bytes of a row; the CPU's own prefetcher takes it from there
 _BLOCK = 32  # terms that are summed in the arithmetic type before the sum moves on in float64
 
 
@@ -42,10 +41,7 @@ class _Terms(NamedTuple):
 @inlined
 def _term(terms: _Terms, k: int) -> tuple[Pointer, Lanes]:
     """A term's row and its factor."""
-    row_bytes = terms.width * terms.source.itemsize
-    upcoming = terms.source.address + terms.rows[min(k + _AHEAD, terms.last)] * row_bytes
-    for line in range(0, min(row_bytes + 63, _MOST_PREFETCHED), 64):
-        prefetch(upcoming + line)
+    tiles.prefetch_row(terms.source, terms.rows[min(k + tiles.ROWS_AHEAD, terms.last)], terms.width)
     row = tiles.fetch(terms.source, tiles.run_at(terms.rows[k] * terms.width, terms.width), terms.tile)
     return row, cast(1.0 if is_null(terms.factors) else terms.factors[k], row)
 
@@ -84,9 +80,15 @@ def _maximum(terms: _Terms, start: int, end: int, best: Pointer, winners: Pointe
             )
 
 
+@inlined
+def _add(total: Pointer, row: Pointer, width: int) -> None:
+    for at in range(0, width, WIDTH):
+        store_before(row, at, width, load_before(row, at, width) + load(total, at))
+
+
 def _signature(real: Any) -> Any:
     integers, reals = tiles.array_type(types.int64, 1), tiles.array_type(types.float64, 1)
-    arguments = *[tiles.OPERAND_TYPE] * 2, integers, integers, reals, reals, types.boolean, types.int64[:, ::1]
+    arguments = *[tiles.OPERAND_TYPE] * 2, *[integers] * 3, reals, reals, types.boolean, types.int64[:, ::1]
     return types.void(*arguments, tiles.array_type(real, 2), reals)
 
 
@@ -96,6 +98,7 @@ def _gather_reduce(
     out: Operand,
     rows: NDArray[Any],
     lengths: NDArray[Any],
+    places: NDArray[Any],
     factors: NDArray[Any],
     divisors: NDArray[Any],
     maximum: bool,
@@ -116,7 +119,7 @@ def _gather_reduce(
     end = 0
     for segment in range(len(lengths)):
         start, end, run = end, end + lengths[segment], tiles.run_at(segment * width, width)
-        total = tiles.stand_in(target, run, tile)
+        total = tile if len(places) else tiles.stand_in(target, run, tile)
         if start == end:
             for at in range(0, width, WIDTH):
                 store(total, at, cast(0, total))
@@ -129,12 +132,16 @@ def _gather_reduce(
         if len(divisors):
             for at in range(0, width, WIDTH):
                 store(total, at, load(total, at) / divisors[segment])
-        tiles.deliver(target, run, tile)
+        if len(places):
+            tiles.prefetch_row(target, places[min(segment + tiles.ROWS_AHEAD, len(places) - 1)], width)
+            _add(tile, pointer_to(target.address + places[segment] * width * target.itemsize, tile), width)
+        else:
+            tiles.deliver(target, run, tile)
         for column in range(winners.shape[1]):
             winners[segment, column] = best_rows[column] if start < end else -1
 
 
-_NO_REALS, _NO_WINNERS = np.empty(0), np.empty((0, 0), np.int64)
+_NO_REALS, _NO_PLACES, _NO_WINNERS = np.empty(0), np.empty(0, np.int64), np.empty((0, 0), np.int64)
 
 
 def gather_reduce(
@@ -147,7 +154,8 @@ def gather_reduce(
     divisors: NDArray[Any] = _NO_REALS,
     maximum: bool = False,
     winners: NDArray[Any] = _NO_WINNERS,
+    places: NDArray[Any] = _NO_PLACES,
 ) -> None:
     matrices, length = (tiles.operand(source[..., None]), tiles.operand(out[..., None])), out.shape[1] + WIDTH
     scratch = np.empty((2, length), arithmetic_type(out.dtype)), np.empty(length)
-    _gather_reduce(*matrices, rows, lengths, factors, divisors, maximum, winners, *scratch)
+    _gather_reduce(*matrices, rows, lengths, places, factors, divisors, maximum, winners, *scratch)

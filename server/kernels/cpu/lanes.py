@@ -207,6 +207,11 @@ def fma(code: _Code, a: Lanes, b: Lanes, c: Lanes) -> Lanes:
     return code.call(name, code.result_type, code.operands([a, b, c]))
 
 
+@_primitive(lambda value: value)
+def sqrt(code: _Code, value: Lanes) -> Lanes:
+    return code.call(f"llvm.sqrt.v{WIDTH}f{code.result.dtype.bitwidth}", code.result_type, [value])
+
+
 @inlined
 def maximum(candidate: Lanes, best: Lanes) -> Lanes:
     """One instruction, which keeps `best` where either is NaN."""
@@ -314,3 +319,17 @@ def prefetch(code: _Code, address: Any) -> Any:
     pointer = code.builder.inttoptr(address, cgutils.voidptr_t)
     code.call("llvm.prefetch.p0", ir.VoidType(), [pointer, _INT32(0), _INT32(2), _INT32(1)])
     return code.context.get_dummy_value()
+
+
+@inlined
+def load_before(pointer: Pointer, offset: int, end: int) -> Lanes:
+    """As `load`, but lanes from `end` on repeat the first."""
+    return load(pointer, offset) if offset + WIDTH <= end else load_strided(pointer, offset, 1, end - offset)
+
+
+@inlined
+def store_before(pointer: Pointer, offset: int, end: int, value: Lanes) -> None:
+    if offset + WIDTH <= end:
+        store(pointer, offset, value)
+    else:
+        store_strided(pointer, offset, 1, end - offset, value)

@@ -31,10 +31,12 @@ from .lanes import (
     is_same,
     lane_numbers,
     load,
+    load_before,
     load_strided,
     maximum,
     minimum,
     pointer_to,
+    prefetch,
     scatter,
     store,
     store_strided,
@@ -44,6 +46,7 @@ from .lanes import (
 
 # Below this many classes, what a row costs beyond its elements outweighs transposing it.
 _FEWEST_WIDE_CLASSES = 128
+ROWS_AHEAD = 8  # scattered rows that are on their way from memory
 
 # An array of any float format, so that formats need no compilation of their own: its bytes along a
 # fourth axis, and the format. One without elements stands for an argument that was left out.
@@ -144,9 +147,25 @@ def flat_view_of(operand: Operand) -> View:
 
 
 @inlined
+def real_view_of(array: NDArray[Any]) -> View:
+    """The flat view of a contiguous array of float32 or float64."""
+    return View(
+        _address_of(array), formats.FLOAT64 if array.itemsize == 8 else formats.FLOAT32, array.itemsize, 1, 1, 0
+    )
+
+
+@inlined
 def run_at(start: int, length: int) -> Group:
     run: Group = group_at(start, 0, (1, length, 1), True)
     return run
+
+
+@inlined
+def prefetch_row(view: View, row: int, width: int) -> None:
+    """Start to load a row of a flat view. Past its first lines the CPU's own prefetcher takes over."""
+    row_bytes = width * view.itemsize
+    for line in range(0, min(row_bytes + 63, 512), 64):
+        prefetch(view.address + row * row_bytes + line)
 
 
 # Tiles
@@ -182,7 +201,7 @@ def _lanes_in_use(group: Group, offset: int) -> int:
 
 
 @inlined
-def _padded(value: Lanes, group: Group, offset: int, padding: float) -> Lanes:
+def padded(value: Lanes, group: Group, offset: int, padding: float) -> Lanes:
     """The vector at `offset` of a wide tile, with `padding` in the lanes past the last class."""
     return where(cast(lane_numbers(), np.int32) < _lanes_in_use(group, offset), value, padding)
 
@@ -202,7 +221,7 @@ def _copiers(stored: type, decode: Callable[..., Any], encode: Callable[..., Any
         for k in range(whole, group.end // WIDTH):
             value = cast(decode(load_strided(source, k * step, stride, _lanes_in_use(group, k * WIDTH))), tile)
             if group.wide:
-                value = _padded(value, group, k * WIDTH, padding)
+                value = padded(value, group, k * WIDTH, padding)
             store(tile, k * WIDTH, value)
             peak = maximum(value, peak)
         return peak
@@ -285,10 +304,8 @@ def class_weights(weight: Pointer, group: Group, offset: int) -> Lanes:
     """The weights that go with the tile's vector at `offset`: 1 if there are none, and 0 for padding."""
     if not group.wide:
         return cast(1, weight) if is_null(weight) else cast(weight[offset // WIDTH], weight)
-    if offset + WIDTH <= group.classes:
-        return cast(1, weight) if is_null(weight) else load(weight, offset)
-    last = cast(1, weight) if is_null(weight) else load_strided(weight, offset, 1, group.classes - offset)
-    return _padded(last, group, offset, 0.0)
+    weights = cast(1, weight) if is_null(weight) else load_before(weight, offset, group.classes)
+    return weights if offset + WIDTH <= group.classes else padded(weights, group, offset, 0.0)
 
 
 @inlined

@@ -1,0 +1,83 @@
+"""The CPU's softmax over a tile of classes: see `Backend.softmax_terms` and `Backend.softmax_gradient`."""
+
+from typing import Any
+
+import numpy as np
+from numba import njit, types
+from numpy.typing import NDArray
+
+from . import tiles
+from .elementary import exp
+from .lanes import WIDTH, cast, first, load_before, maximum, store_before
+
+
+def _terms_signature(real: Any) -> Any:
+    matrix, vector = real[:, ::1], real[::1]
+    return types.void(
+        types.int64, matrix, tiles.array_type(types.int64, 1), vector, types.float64[::1], vector, matrix, matrix
+    )
+
+
+@njit([_terms_signature(types.float32), _terms_signature(types.float64)], **tiles.KERNEL)
+def _softmax_terms(
+    first_class: int,
+    logits: NDArray[Any],
+    labels: NDArray[Any],
+    peak: NDArray[Any],
+    total: NDArray[Any],
+    picked: NDArray[Any],
+    out: NDArray[Any],
+    sums: NDArray[Any],
+) -> None:
+    rows, classes = logits.shape
+    run = tiles.run_at(0, classes)
+    for row in range(rows):
+        source, target = tiles.elements_of(logits[row]), tiles.elements_of(out[row])
+        if first_class <= labels[row] < first_class + classes:
+            picked[row] = source[labels[row] - first_class]
+        highest = cast(peak[row], source)
+        for at in range(0, classes, WIDTH):
+            highest = maximum(load_before(source, at, classes), highest)
+        highest = tiles.maximum_across(highest, run)
+        if first(highest) > peak[row]:
+            shrink = first(exp(peak[row] - highest))
+            peak[row] = first(highest)
+            total[row] *= shrink
+            for column in range(sums.shape[1]):
+                sums[row, column] *= shrink
+
+        shift, added = peak[row] if peak[row] > -np.inf else 0, cast(0, source)
+        for at in range(0, classes, WIDTH):
+            terms = exp(load_before(source, at, classes) - shift)
+            store_before(target, at, classes, terms)
+            added += terms if at + WIDTH <= classes else tiles.padded(terms, run, at, 0.0)
+        total[row] += first(tiles.sum_across(added, run))
+
+
+def _gradient_signature(real: Any) -> Any:
+    matrix, vector = real[:, ::1], tiles.array_type(real, 1)
+    return types.void(types.int64, matrix, tiles.array_type(types.int64, 1), vector, vector, vector, matrix)
+
+
+@njit([_gradient_signature(types.float32), _gradient_signature(types.float64)], **tiles.KERNEL)
+def softmax_gradient(
+    first_class: int,
+    logits: NDArray[Any],
+    labels: NDArray[Any],
+    shift: NDArray[Any],
+    factor: NDArray[Any],
+    share: NDArray[Any],
+    out: NDArray[Any],
+) -> None:
+    rows, classes = logits.shape
+    for row in range(rows):
+        source, target = tiles.elements_of(logits[row]), tiles.elements_of(out[row])
+        row_shift, row_factor = cast(shift[row], source), cast(factor[row], source)
+        for at in range(0, classes, WIDTH):
+            store_before(target, at, classes, row_factor * exp(load_before(source, at, classes) - row_shift))
+        if first_class <= labels[row] < first_class + classes:
+            out[row, labels[row] - first_class] -= share[row]
+
+
+def softmax_terms(first_class: int, *, logits: NDArray[Any], sums: NDArray[Any] | None = None, **arrays: Any) -> None:
+    _softmax_terms(first_class, logits, sums=logits[:, :0].copy() if sums is None else sums, **arrays)
