@@ -41,23 +41,38 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         `grad_output` is the upstream gradient, ones by default. `outputs` asks for any of "lse", "argmax",
         "entropy" and "grad_target".
         """
+        optional = {"weight": weight, "sample_weight": sample_weight, "grad_output": grad_output}
+        return self._call_loss(
+            "cross_entropy", {"input": logits, "target": target}, optional, attributes, outputs, timeout
+        )
 
-        def request() -> tuple[bytes, Iterable[Array]]:
-            inputs = {
-                "input": as_array("logits", logits, "float"),
-                "target": as_array("target", target, "integer or float"),
-            }
-            for name, tensor in (
-                ("weight", weight),
-                ("sample_weight", sample_weight),
-                ("grad_output", grad_output),
-            ):
-                if tensor is not None:
-                    inputs[name] = as_array(name, tensor, "numeric")
-            header = call_header(pb.METHOD_CROSS_ENTROPY, "cross_entropy", inputs, attributes, names(outputs))
-            return header, inputs.values()
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        weight: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        grad_output: Tensor | None = None,
+        outputs: Names = (),
+        timeout: float | None = None,
+        **attributes: Any,
+    ) -> Arrays:
+        """As `cross_entropy`, of the logits hidden·linear_weightᵀ + linear_bias. `grad` is that for `hidden`.
 
-        return self._compute(request, timeout)
+        The classes are on the last axis. `outputs` also offers "grad_linear_weight", "grad_linear_bias"
+        and "normalizer".
+        """
+        required = {"input": hidden, "linear_weight": linear_weight, "target": target}
+        optional = {
+            "linear_bias": linear_bias,
+            "weight": weight,
+            "sample_weight": sample_weight,
+            "grad_output": grad_output,
+        }
+        return self._call_loss("linear_cross_entropy", required, optional, attributes, outputs, timeout)
 
     def forward(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Arrays:
         """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
@@ -93,6 +108,29 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
             "ListOps", pb.ListOpsRequest, lambda reply: Results({op.name: op for op in reply.ops}), timeout
         )
         return ops
+
+    def _call_loss(
+        self,
+        op: str,
+        required: Mapping[str, Tensor],
+        optional: Mapping[str, Tensor | None],
+        attributes: Mapping[str, Any],
+        wanted: Names,
+        timeout: float | None,
+    ) -> Arrays:
+        """Needs no declaration, and so no call to fetch it."""
+
+        def request() -> tuple[bytes, Iterable[Array]]:
+            inputs = {
+                name: as_array(name, tensor, "integer or float" if name == "target" else "float")
+                for name, tensor in required.items()
+            }
+            for name, tensor in optional.items():
+                if tensor is not None:
+                    inputs[name] = as_array(name, tensor, "float")
+            return call_header(pb.METHOD_CROSS_ENTROPY, op, inputs, attributes, names(wanted)), inputs.values()
+
+        return self._compute(request, timeout)
 
     def _call_op(
         self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None

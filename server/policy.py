@@ -1,8 +1,10 @@
 """Which work runs next. Plain bookkeeping: no threads, no clock and no arrays."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
+
+from .task import Company
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -12,12 +14,14 @@ class WorkQueue(Generic[Item]):
 
     The two kinds take turns, so a small request waits for one slice at most, and a large one never starves.
     Nothing is held back to fill a batch: a batch is what queued while the device was busy.
+    A slice takes along those of the same number that wait in its company.
     """
 
     def __init__(self, batch_cost: int) -> None:
         self._batch_cost = batch_cost
         self._small: OrderedDict[Item, int] = OrderedDict()  # with the cost of each
-        self._large: OrderedDict[Item, range] = OrderedDict()  # with the slices that each has left
+        self._large: OrderedDict[Item, Sequence[int]] = OrderedDict()  # with the slices that each has left
+        self._companies: dict[Item, Company] = {}
         self._small_went_last = False
         self.small_cost = 0
 
@@ -27,26 +31,42 @@ class WorkQueue(Generic[Item]):
     def __contains__(self, item: Item) -> bool:
         return item in self._small or item in self._large
 
-    def add(self, item: Item, slices: int, slice_cost: int) -> None:
+    def add(self, item: Item, slices: int, slice_cost: int, company: Company | None = None) -> None:
         if slices == 1 and slice_cost <= self._batch_cost:
             self._small[item] = slice_cost
             self.small_cost += slice_cost
         else:
             self._large[item] = range(slices)
+            if company:
+                self._companies[item] = company
 
     def remove(self, item: Item) -> None:
         self.small_cost -= self._small.pop(item, 0)
         self._large.pop(item, None)
+        self._companies.pop(item, None)
 
     def take(self) -> list[tuple[Item, int]]:
         """The next batch, as requests with a slice of each."""
         self._small_went_last = bool(self._small) and not (self._large and self._small_went_last)
         if self._small_went_last or not self._large:
             return self.take_small()
-        item, slices = self._large.popitem(last=False)
-        if len(slices) > 1:
-            self._large[item] = slices[1:]
-        return [(item, slices[0])]
+        first, slices = next(iter(self._large.items()))
+        batch = [(item, slices[0]) for item in (first, *self._companions(first, slices[0]))]
+        for item, index in batch:
+            left = self._large.pop(item)
+            if len(left) == 1:
+                self._companies.pop(item, None)
+            else:
+                self._large[item] = left[1:] if left[0] == index else [each for each in left if each != index]
+        return batch
+
+    def _companions(self, first: Item, index: int) -> Iterator[Item]:
+        if company := self._companies.get(first):
+            room = 1 - company.share
+            for item, (key, share) in self._companies.items():
+                if item != first and key == company.key and share <= room and index in self._large[item]:
+                    room -= share
+                    yield item
 
     def take_small(self) -> list[tuple[Item, int]]:
         batch, total = [], 0

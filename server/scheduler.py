@@ -50,7 +50,7 @@ class Scheduler:
                 job.done(job)
             return
         with self._lock:
-            self._queue.add(job, job.task.slices, job.task.slice_bytes)
+            self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.company)
         # Calls that have already arrived are submitted before this runs, and so share a batch.
         if not self._dispatch_due:
             self._dispatch_due = True
@@ -125,7 +125,7 @@ class Scheduler:
                 job.task = task
                 with self._lock:
                     if task.slices and job.error is None:
-                        self._queue.add(job, task.slices, task.slice_bytes)
+                        self._queue.add(job, task.slices, task.slice_bytes, task.company)
                         self._has_work.notify_all()
                         return False
         except Exception as error:

@@ -14,7 +14,8 @@ from .ops.declaration import GRAD_OUTPUT, Attributes, Op, Specs, agree, gradient
 
 _MOST_UNKNOWN_NAMES = 8  # of each kind, in a message
 
-# The CrossEntropy RPC is the op of that name under the names that its callers expect.
+# The CrossEntropy RPC is one of these ops under the names that its callers expect.
+_CROSS_ENTROPIES = "cross_entropy", "linear_cross_entropy"
 _CROSS_ENTROPY_NAMES = {"output": "loss", "grad_input": "grad"}
 
 
@@ -35,8 +36,8 @@ def check(header: pb.CallHeader) -> Signature:
         raise InvalidArgument(_unknown("op", [header.op], OPS)[0])
     if header.method not in (pb.METHOD_FORWARD, pb.METHOD_BACKWARD, pb.METHOD_CROSS_ENTROPY):
         raise InvalidArgument(f"{op.name}: the header names no method.")
-    if header.method == pb.METHOD_CROSS_ENTROPY and op.name != "cross_entropy":
-        raise InvalidArgument(f"{op.name}: the method CrossEntropy serves only the op cross_entropy.")
+    if header.method == pb.METHOD_CROSS_ENTROPY and op.name not in _CROSS_ENTROPIES:
+        raise InvalidArgument(f"{op.name}: the method CrossEntropy serves only {' and '.join(_CROSS_ENTROPIES)}.")
 
     problems: list[str] = []
     inputs = _check_inputs(op, header, problems)

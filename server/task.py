@@ -1,11 +1,19 @@
 """What an op makes of a request, and all that the scheduler knows about it."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from types import MappingProxyType
+from typing import NamedTuple
 
 from ..protos.tensors import Spec
 from .kernels import Launch
+
+
+class Company(NamedTuple):
+    """Tasks with equal keys gain by running their slices of one number together, until the shares add up to 1."""
+
+    key: Hashable
+    share: float
 
 
 class Task(abc.ABC):
@@ -13,6 +21,7 @@ class Task(abc.ABC):
 
     slices: int
     slice_bytes: int  # the measure of a slice's work
+    company: Company | None = None
 
     late_results: Mapping[str, Spec] = MappingProxyType({})
     """Results whose size depends on values. Once admitted they join the others, before the first launch."""

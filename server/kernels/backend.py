@@ -21,7 +21,10 @@ def arithmetic_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 class Shared:
-    """An array that every slice of a request reads whole, and that is moved to the device once."""
+    """An array that every slice of a request reads whole, and that is moved to the device once.
+
+    One that is on the device already stays as it is, and a kernel that joins no other may write to it.
+    """
 
     def __init__(self, host: NDArray[Any]) -> None:
         self._host, self._moved, self._lock = host, None, threading.Lock()
@@ -34,7 +37,8 @@ class Shared:
 
     def key(self) -> Hashable:
         host = self._host
-        return (host.dtype, host.shape, host.tobytes()) if host.nbytes <= _MOST_BYTES_COMPARED else self
+        is_comparable = isinstance(host, np.ndarray) and host.nbytes <= _MOST_BYTES_COMPARED
+        return (host.dtype, host.shape, host.tobytes()) if is_comparable else id(host)
 
 
 @dataclass(slots=True)

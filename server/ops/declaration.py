@@ -11,7 +11,7 @@ import numpy as np
 
 from ...protos.attributes import Value
 from ...protos.tensors import FLOATS, Array, Shape, Spec
-from ..kernels import Backend
+from ..kernels import Backend, DeviceArray
 from ..task import Task
 
 Specs: TypeAlias = Mapping[str, Spec]
@@ -102,6 +102,10 @@ class Input:
     optional: bool = False
     differentiable: bool = False
 
+    held_whole: bool = False
+    """Whether only kernels read it, as a `Shared` array. A resident one then comes as an array of the device,
+    and the op adds its gradient to a GradientSum."""
+
 
 @dataclass(frozen=True)
 class Attribute:
@@ -119,11 +123,19 @@ class Output:
     on_request: bool = False
 
 
+class GradientSum(abc.ABC):
+    """A resident parameter's gradient so far. It stands among the results of a call that adds to it."""
+
+    @abc.abstractmethod
+    def open(self, rows: Array | None = None) -> DeviceArray:
+        """The array, for an op that has checked its values and is about to add to all of it, or to sorted `rows`."""
+
+
 class Program(abc.ABC):
     """What an op works out once for all calls with the same shapes, types and attributes."""
 
     scratch_bytes: int  # a bound on what a task needs beside its inputs and results
-    shared_bytes: int = 0  # of the arrays that its launches share, which a device holds throughout
+    shared_bytes: int = 0  # that a device holds throughout, beside the inputs that are `held_whole`
 
     @abc.abstractmethod
     def task(self, inputs: Arrays, results: Arrays) -> Task:

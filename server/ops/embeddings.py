@@ -38,7 +38,7 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
     (height, width), indices = sizes(inputs["weight"]), count(inputs["input"])
     bags = count(inputs["offsets"]) if "offsets" in inputs else 0
     scratch_bytes = _INDEX_BYTES * (indices + bags) + 4 * running_bytes(backend, indices, 8 * width)
-    shared_bytes = count(inputs["weight"]) * inputs["weight"].dtype.itemsize
+    shared_bytes = 0
     if upstream := inputs.get(GRAD_OUTPUT):
         # The mode "max" holds each bag's winners, and a row that is in every bag has a term for each.
         winner_bytes = 8 * count(upstream) * (attributes.get("mode") == "max")
@@ -47,7 +47,7 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
     return Staged(stages, inputs, scratch_bytes, shared_bytes)
 
 
-_TABLE = Input("weight", "The table, shaped (rows, width).", Elements.FLOAT, differentiable=True)
+_TABLE = Input("weight", "The table, shaped (rows, width).", Elements.FLOAT, differentiable=True, held_whole=True)
 _ATTRIBUTES = (
     Attribute("padding_idx", "A row that gets no gradient, and that bags leave out.", INTEGER),
     Attribute("max_norm", "Rows with a larger norm are read scaled down to it. The table stays as it is.", POSITIVE),

@@ -1,14 +1,14 @@
 """The work of embedding and embedding_bag. A plain embedding is a bag for each index."""
 
 import math
-from collections.abc import Collection, Generator
-from typing import NamedTuple
+from collections.abc import Collection, Generator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ...protos.tensors import Array, Spec
 from ..kernels import Backend, DeviceArray, Shared, arithmetic_type
-from .declaration import GRAD_OUTPUT, Arrays, Attributes
+from .declaration import GRAD_OUTPUT, Arrays, Attributes, GradientSum
 from .embedding_checks import SPARSE_INDICES, SPARSE_VALUES, bounds_of
 from .indices import check_below
 from .segments import Segments, by_segments, gather_reduce, sort_by, starts_of_runs
@@ -53,13 +53,12 @@ def _sum_winners(
     winners: DeviceArray,
     rows: DeviceArray,
     targets: DeviceArray,
-    lengths: DeviceArray,
-    out: DeviceArray,
+    **arrays: DeviceArray,
 ) -> None:
     """A bag's gradient goes to a row of the table only in the columns where that row was its maximum."""
     terms = source[rows].astype(arithmetic_type(source.dtype))
     terms = backend.xp.where(winners[rows] == targets[:, None], terms, 0)
-    backend.gather_reduce(source=terms, rows=backend.xp.arange(len(rows)), lengths=lengths, out=out)
+    backend.gather_reduce(source=terms, rows=backend.xp.arange(len(rows)), **arrays)
 
 
 class Lookups:
@@ -92,7 +91,7 @@ class Lookups:
     def forward(self, results: Arrays) -> Stages:
         yield from self._reduce(out=results["output"].reshape(len(self._bounds) - 1, self._width))
 
-    def backward(self, upstream: Array, wanted: Collection[str], results: Arrays) -> Stages:
+    def backward(self, upstream: Array, wanted: Collection[str], results: Mapping[str, Any]) -> Stages:
         lengths = np.diff(self._bounds)
         bags, source = np.repeat(np.arange(len(lengths)), lengths), Shared(upstream.reshape(len(lengths), self._width))
         targets, order = sort_by(self._rows, self._height)
@@ -107,15 +106,18 @@ class Lookups:
         # The table's own gradient comes last, since it may lie over the table.
         if "grad_per_sample_weights" in wanted:
             yield from self._grad_of_weights(source, bags, results["grad_per_sample_weights"].reshape(-1))
+        bounds, by_segment = np.append(starts, len(targets)), {}
         if SPARSE_INDICES in wanted:
-            results[SPARSE_INDICES][...] = targets[starts]
-            out, bounds = results[SPARSE_VALUES], np.append(starts, len(targets))
-        elif "grad_weight" in wanted:
-            out, bounds = results["grad_weight"], np.bincount(targets + 1, minlength=self._height + 1).cumsum()
+            results[SPARSE_INDICES][...], out = targets[starts], results[SPARSE_VALUES]
+        elif isinstance(out := results.get("grad_weight"), GradientSum):
+            by_segment["places"] = places = targets[starts]
+            out = out.open(places)
+        elif out is not None:
+            bounds = np.bincount(targets + 1, minlength=self._height + 1).cumsum()
         else:
             return
 
-        segments, shared = Segments(bounds, {"rows": bags[order]}), {"source": source}
+        segments, shared = Segments(bounds, {"rows": bags[order]}, by_segment), {"source": source}
         if self._attributes["scale_grad_by_freq"]:
             segments.by_segment["divisors"] = np.maximum(np.diff(bounds), 1.0)
         if self._weights is not None:

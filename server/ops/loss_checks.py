@@ -17,7 +17,8 @@ def axis_of(shape: Shape, attributes: Attributes) -> int:
     return min(1, len(shape) - 1) if axis is None else axis
 
 
-def loss_shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs:
+def loss_shapes(inputs: Specs, attributes: Attributes, problems: list[str], logits: str = "input") -> Specs:
+    """`logits` is what messages call the input."""
     reduction = attributes.get("reduction")
     if attributes.get("denominator") is not None and reduction not in ("mean", None):
         problems.append(f"denominator replaces the mean's divisor, but reduction is {reduction!r}.")
@@ -31,14 +32,14 @@ def loss_shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> S
     if axis is None:
         return {}
 
-    if target and (known := _check_target(target, shape, axis, problems)):
+    if target and (known := _check_target(target, logits, shape, axis, problems)):
         shape = known
     classes, positions = shape[axis], _without(shape, axis)
     if classes == 0 and 0 not in positions:
-        problems.append(f"input {shape} has no classes on axis {axis}.")
+        problems.append(f"{logits} {shape} has no classes on axis {axis}.")
     for name, needed in ("weight", (classes,)), ("sample_weight", positions):
         if name in inputs and not agree(inputs[name].shape, needed):
-            problems.append(_mismatch(name, inputs[name].shape, shape, axis, needed))
+            problems.append(_mismatch(name, inputs[name].shape, logits, shape, axis, needed))
     if "sample_weight" in inputs and agree(inputs["sample_weight"].shape, positions):
         positions = merged(positions, inputs["sample_weight"].shape)
 
@@ -59,11 +60,11 @@ def _without(shape: Shape, axis: int) -> Shape:
     return shape[:axis] + shape[axis + 1 :]
 
 
-def _mismatch(name: str, given: Shape, shape: Shape, axis: int, needed: Shape) -> str:
-    return f"{name} has shape {given}, but input {shape} with classes on axis {axis} needs {needed}."
+def _mismatch(name: str, given: Shape, logits: str, shape: Shape, axis: int, needed: Shape) -> str:
+    return f"{name} has shape {given}, but {logits} {shape} with classes on axis {axis} needs {needed}."
 
 
-def _check_target(target: Spec, shape: Shape, axis: int, problems: list[str]) -> Shape | None:
+def _check_target(target: Spec, logits: str, shape: Shape, axis: int, problems: list[str]) -> Shape | None:
     """The input's shape with what the target adds to it, or None if the two disagree."""
     positions = _without(shape, axis)
     if target.dtype in FLOATS:
@@ -71,7 +72,8 @@ def _check_target(target: Spec, shape: Shape, axis: int, problems: list[str]) ->
             return merged(shape, target.shape)
         hint = " Class indices need an integer type." if agree(target.shape, positions) else ""
         problems.append(
-            f"target is {target.dtype} with shape {target.shape}, but probabilities need input's shape {shape}.{hint}"
+            f"target is {target.dtype} with shape {target.shape}, "
+            f"but probabilities need {logits}'s shape {shape}.{hint}"
         )
     elif agree(target.shape, positions):
         return merged(shape, (*target.shape[:axis], None, *target.shape[axis:]))
@@ -85,7 +87,7 @@ def _check_target(target: Spec, shape: Shape, axis: int, problems: list[str]) ->
             hint = " It takes class indices; for cross_entropy, one-hot rows need a float type."
         elif agree(target.shape, (*positions, 1)):
             hint = " Drop its last axis."
-        problems.append(_mismatch("target", target.shape, shape, axis, positions) + hint)
+        problems.append(_mismatch("target", target.shape, logits, shape, axis, positions) + hint)
     return None
 
 

@@ -1,13 +1,11 @@
 """nll_loss and cross_entropy: a loss for each position, and what reduces those to one."""
 
 import functools
-import math
 from collections.abc import Callable, Collection
-from typing import Any
 
 import numpy as np
 
-from ...protos.tensors import FLOATS, Array
+from ...protos.tensors import FLOATS
 from ..kernels import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, arithmetic_type
 from ..task import Task
 from .declaration import (
@@ -27,7 +25,8 @@ from .declaration import (
     number,
     one_of,
 )
-from .loss_checks import axis_of, loss_shapes, weigh_labels
+from .loss_checks import axis_of, loss_shapes
+from .reduction import Reduction, softmax_options, weighted
 from .rows import Rows
 from .softmax import row_softmax
 
@@ -35,11 +34,6 @@ from .softmax import row_softmax
 _BY_CLASS = {"input": "logits", "grad_input": "grad", "grad_target": "grad_probabilities"}
 _BY_POSITION = {name: name for name in ("sample_weight", "lse", "entropy", "argmax")}
 _UNREDUCED = {"output": "loss", GRAD_OUTPUT: GRAD_OUTPUT}
-
-
-def _weighted(xp: Any, weight: DeviceArray, value: DeviceArray) -> DeviceArray:
-    """weight·value, where 0·∞ is 0."""
-    return xp.where((weight == 0) & ~xp.isnan(value), 0, weight * value)
 
 
 class _Program(Program):
@@ -62,15 +56,8 @@ class _Program(Program):
         self.rows = rows = Rows(logits, axis_of(logits.shape, attributes), backend)
         self.shared_bytes = self.real.itemsize * rows.classes if "weight" in inputs else 0
         self.scratch_bytes = rows.scratch_bytes + self.shared_bytes
+        self.attributes, self.options = attributes, softmax_options(attributes)
         self.reduced = attributes["reduction"] != "none"
-        self.divisor = attributes["denominator"] if attributes["reduction"] == "mean" else 1.0
-        self.options = SoftmaxOptions(
-            attributes["ignore_index"],
-            attributes.get("label_smoothing", 0.0),
-            attributes.get("z_loss", 0.0),
-            attributes.get("softcap") or 0.0,
-            attributes.get("logit_scale", 1.0),
-        )
 
         by_position = _BY_POSITION if self.reduced else _BY_POSITION | _UNREDUCED
         views = {name: (alias, rows.by_class) for name, alias in _BY_CLASS.items()}
@@ -94,13 +81,7 @@ class _Task(Task):
         weight = inputs["weight"].astype(program.real) if "weight" in inputs else None
         self._shared = {} if weight is None else {"weight": Shared(weight)}
         self._sums = [0.0] * rows.slices if program.reduced and "output" in results else None
-
-        self._total_weight = float(rows.positions)
-        if "labels" in self._reads:
-            self._total_weight = weigh_labels(inputs["target"], rows.classes, program.options.ignore_index, weight)
-        self._divisor = self._total_weight if program.divisor is None else program.divisor
-        upstream = float(inputs[GRAD_OUTPUT].item()) if program.reduced and GRAD_OUTPUT in inputs else 1.0
-        self._scale = upstream / self._divisor if self._divisor else 0.0
+        self._reduction = Reduction(program.attributes, inputs, rows.classes, rows.positions, weight)
 
     def launch(self, index: int) -> Launch:
         program = self._program
@@ -111,12 +92,8 @@ class _Task(Task):
         if self._sums is not None:
             writes["loss"] = np.empty((outer, 1, inner), program.real)
 
-        scale: float | Array = self._scale
-        for name in "sample_weight", GRAD_OUTPUT:
-            if name in reads:
-                scale = scale * reads.pop(name).astype(np.float64)
         reads["scale"] = np.empty((outer, 1, inner), program.real)
-        reads["scale"][...] = scale
+        reads["scale"][...] = self._reduction.scale(reads)
         return Launch(program.kernel, program.options, reads, writes, self._shared, outer * inner)
 
     def collect(self, index: int, launch: Launch) -> None:
@@ -125,15 +102,12 @@ class _Task(Task):
             sample_weight = self._program.rows.cut(self._reads, index)["sample_weight"].astype(np.float64)
             if "labels" in launch.reads:
                 sample_weight[launch.reads["labels"] == self._program.options.ignore_index] = 0
-            loss[...] = _weighted(np, sample_weight, loss)
+            loss[...] = weighted(np, sample_weight, loss)
         if loss is not None and self._sums is not None:
             self._sums[index] = float(np.add.reduce(loss, None, np.float64))
 
     def finish(self) -> None:
-        if self._sums is not None:
-            self._results["output"][()] = sum(self._sums) / self._divisor if self._divisor else math.nan
-        if "total_weight" in self._results:
-            self._results["total_weight"][()] = self._total_weight
+        self._reduction.finish(self._results, None if self._sums is None else sum(self._sums))
 
 
 def _negative_log_likelihood(
@@ -154,7 +128,7 @@ def _negative_log_likelihood(
     weights = scale.dtype.type(1) if weight is None else weight[labels]
     if loss is not None:
         picked = xp.take_along_axis(logits, labels, axis=1).astype(scale.dtype)
-        loss[...] = xp.where(counted, _weighted(xp, weights, -picked), 0)
+        loss[...] = xp.where(counted, weighted(xp, weights, -picked), 0)
     if grad is not None:
         grad[...] = 0
         xp.put_along_axis(grad, labels, xp.where(counted, -weights * scale, 0).astype(grad.dtype), axis=1)

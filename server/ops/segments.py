@@ -37,20 +37,25 @@ def by_segments(
     writes: dict[str, Array],
     kernel: Callable[..., None] = gather_reduce,
 ) -> Stage:
-    """Fill a row of each of `writes` for each segment, in slices of about equal work."""
-    bounds, out = segments.bounds, writes["out"]
-    row_bytes = max(_LEAST_ROW_BYTES, out.shape[1] * out.itemsize)
-    work, most = int(bounds[-1]) + len(out), max(1, backend.slice_bytes // row_bytes)
-    cuts = [0, len(out)]
+    """Fill a row of each of `writes` for each segment, in slices of about equal work.
+
+    If the segments have `places`, their sums are added to those rows of `out`, an array of the device.
+    """
+    bounds, out, adds = segments.bounds, writes["out"], "places" in segments.by_segment
+    if adds:
+        shared, writes = shared | {"out": Shared(out)}, {}
+    row_bytes, count = max(_LEAST_ROW_BYTES, out.shape[1] * out.itemsize), len(bounds) - 1
+    work, most = int(bounds[-1]) + count, max(1, backend.slice_bytes // row_bytes)
+    cuts = [0, count]
     if work > most:
-        cuts = np.unique([*np.searchsorted(bounds + np.arange(len(bounds)), range(0, work, most)), len(out)]).tolist()
-    parts = list(itertools.starmap(slice, itertools.pairwise(cuts))) if out.size else []
+        cuts = np.unique([*np.searchsorted(bounds + np.arange(len(bounds)), range(0, work, most)), count]).tolist()
+    parts = list(itertools.starmap(slice, itertools.pairwise(cuts))) if count and out.size else []
 
     def launch(index: int) -> Launch:
         part = parts[index]
         reads = cut(segments.by_term, slice(bounds[part.start], bounds[part.stop])) | cut(segments.by_segment, part)
         reads["lengths"] = np.diff(bounds[part.start : part.stop + 1])
-        return Launch(kernel, None, reads, cut(writes, part), shared, part.stop - part.start)
+        return Launch(kernel, None, reads, cut(writes, part), shared, part.stop - part.start, joins=not adds)
 
     return Stage(len(parts), (work if len(parts) == 1 else most) * row_bytes, launch)
 

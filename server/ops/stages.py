@@ -12,7 +12,7 @@ import numpy as np
 
 from ...protos.tensors import FLOATS, Array, Spec
 from ..kernels import Backend, Launch, Shared
-from ..task import Task
+from ..task import Company, Task
 from .declaration import GRAD_OUTPUT, Arrays, Program, Specs
 
 
@@ -24,6 +24,7 @@ class Stage:
     slice_bytes: int
     launch: Callable[[int], Launch]
     late_results: Mapping[str, Spec] = field(default_factory=dict)
+    company: Company | None = None
 
 
 Stages: TypeAlias = Iterator[Stage]
@@ -49,7 +50,7 @@ class Staged(Program):
 class _Task(Task):
     def __init__(self, stage: Stage, rest: Stages) -> None:
         self.slices, self.slice_bytes, self.late_results = stage.slices, stage.slice_bytes, stage.late_results
-        self._stage, self._rest = stage, rest
+        self.company, self._stage, self._rest = stage.company, stage, rest
 
     def launch(self, index: int) -> Launch:
         return self._stage.launch(index)
@@ -125,7 +126,8 @@ def in_waves(backend: Backend, stage: Stage, add: Callable[[int, Launch], None])
         def launch(index: int, start: int = start, launches: dict[int, Launch] = launches) -> Launch:
             return launches.setdefault(start + index, stage.launch(start + index))
 
-        yield Stage(min(wave_length(backend), stage.slices - start), stage.slice_bytes, launch)
+        company = stage.company and stage.company._replace(key=(stage.company.key, start))
+        yield Stage(min(wave_length(backend), stage.slices - start), stage.slice_bytes, launch, company=company)
         for index in sorted(launches):
             add(index, launches.pop(index))
 

@@ -14,7 +14,7 @@ INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 
 # What arithmetic may lose, as a share of the largest value. A 16-bit result adds its one rounding.
 _ARITHMETIC = {"float64": 1e-13, "float32": 4e-6}
-_LOSSES = {"nll_loss", "cross_entropy"}
+_LOSSES = {"nll_loss", "cross_entropy", "linear_cross_entropy"}
 
 
 def arithmetic_type(dtype):

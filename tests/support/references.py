@@ -70,6 +70,10 @@ def cross_entropy(
     }
 
 
+def linear_cross_entropy(input, linear_weight, linear_bias=None, **arguments):
+    return cross_entropy(F.linear(input, linear_weight, linear_bias), axis=-1, **arguments)
+
+
 def log_softmax(input, axis=-1):
     return {"output": input.log_softmax(axis)}
 

@@ -1,0 +1,150 @@
+"""linear_cross_entropy and linear_top_k against PyTorch."""
+
+import math
+
+import numpy as np
+import pytest
+from support.oracle import FLOATS, assert_close, check_op, check_refused, normal, pick
+
+# Positions, width and classes for each way in which a head is cut up on the CPU.
+REGIMES = {
+    "one row": ((), 5, 7),
+    "batch and time": ((3, 4), 9, 37),
+    "few rows, several tiles": ((3,), 300, 500),
+    "several blocks of rows": ((530,), 4, 21),
+}
+
+
+def draw_head(rng, positions, width, classes, dtype="float32"):
+    return {
+        "input": normal(rng, (*positions, width), dtype, scale=1),
+        "linear_weight": normal(rng, (classes, width), dtype, scale=2 / math.sqrt(width)),
+        "linear_bias": pick(rng, None, normal(rng, classes, dtype, scale=1)),
+    }
+
+
+def draw_options(rng, positions, classes, dtype):
+    target, reduction = np.asarray(rng.integers(classes, size=positions)), pick(rng, "mean", "sum", "none")
+    target.reshape(-1)[1::3] = -100
+    return {
+        "target": pick(rng, target, target, (rng.random((*positions, classes)) * 2.2 / classes).astype(dtype)),
+        "reduction": reduction,
+        "denominator": pick(rng, None, 12.5) if reduction == "mean" else None,
+        "weight": pick(rng, None, rng.uniform(0.1, 2, classes)),
+        "sample_weight": pick(rng, None, np.asarray(rng.uniform(0, 2, positions))),
+        "label_smoothing": pick(rng, None, None, 0.1),
+        "z_loss": pick(rng, None, 0.01),
+        "softcap": pick(rng, None, None, 5.0),
+        "logit_scale": pick(rng, None, None, 0.5),
+        "outputs": pick(rng, (), ("lse", "argmax", "entropy")),
+    }
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("regime", REGIMES)
+def test_a_head_with_random_options(client, rng, regime, dtype):
+    positions, width, classes = REGIMES[regime]
+    for _ in range(6):
+        head, options = draw_head(rng, positions, width, classes, dtype), draw_options(rng, positions, classes, dtype)
+        check_op(client, rng, "linear_cross_entropy", **head, **options)
+
+
+def test_spans_of_classes_merge(client, rng):
+    """The head is cut by its own size, so a wide one is cut for two rows too."""
+    for _ in range(4):
+        head, options = draw_head(rng, (2,), 400, 700), draw_options(rng, (2,), 700, "float32")
+        check_op(client, rng, "linear_cross_entropy", **head, **options)
+
+
+def test_the_normalizer_gives_the_same_gradient_of_the_head(client, rng):
+    call = draw_head(rng, (9,), 6, 40) | {"target": [1, -100, *range(7)], "label_smoothing": 0.2, "z_loss": 0.1}
+    normalizer = client.forward("linear_cross_entropy", outputs="normalizer", **call).normalizer
+    alone, helped, misled = (
+        client.backward("linear_cross_entropy", 2.0, gradients="linear_weight", normalizer=each, **call).linear_weight
+        for each in (None, normalizer, normalizer + 1)
+    )
+    np.testing.assert_array_equal(helped, alone)
+    assert not np.allclose(misled, alone)
+
+
+def loss_of_logits(client, logits, target, **options):
+    """By a head whose bias is the logits, and which then has their gradient."""
+    call = {"input": np.zeros((1, 1), "float32"), "linear_weight": np.ones((len(logits), 1), "float32")}
+    call |= {"linear_bias": np.float32(logits), "target": target, **options}
+    grads = client.backward("linear_cross_entropy", 1.0, **call)
+    return client.forward("linear_cross_entropy", **call).output, grads.linear_bias
+
+
+@pytest.mark.parametrize(
+    ("logits", "target", "options", "loss", "grad"),
+    [
+        ([1e8, 1e8], [1], {}, math.log(2), [0.5, -0.5]),
+        ([1e8, 1e8], [1], {"label_smoothing": 0.5}, math.log(2), [0.25, -0.25]),
+        ([-np.inf, 0], [[0.0, 1.0]], {}, 0, [0, 0]),
+        ([-np.inf, 0], [1], {"softcap": 3.0}, 0, [0, 0]),
+        ([-np.inf, 0], [0], {}, np.inf, [-1, 1]),
+        ([1, 2], [-100], {}, np.nan, [0, 0]),
+        ([1, 2], [-100], {"denominator": 4}, 0, [0, 0]),
+    ],
+)
+def test_the_edge_cases_of_the_loss(client, logits, target, options, loss, grad):
+    found = loss_of_logits(client, logits, target, **options)
+    assert_close(found[0], loss, at_least=1)
+    assert_close(found[1], grad, at_least=1)
+
+
+@pytest.mark.parametrize("outputs", [(), ("lse", "argmax")])
+def test_garbage_in_an_ignored_row_reaches_no_gradient(client, rng, outputs):
+    hidden, matrix = np.float32([[1, 2], [np.nan, np.inf]]), normal(rng, (3, 2))
+    wanted = ("grad_linear_weight", *outputs)
+    out = client.linear_cross_entropy(hidden, matrix, [2, -100], outputs=wanted)
+    clean = client.linear_cross_entropy(hidden[:1], matrix, [2], outputs=wanted)
+    assert_close(out.loss, clean.loss)
+    assert_close(out.grad, [clean.grad[0], [0, 0]])
+    assert_close(out.grad_linear_weight, clean.grad_linear_weight)
+
+
+def test_an_empty_batch_gives_the_head_a_zero_gradient(client, rng):
+    call = {"input": np.zeros((0, 4)), "linear_weight": normal(rng, (5, 4)), "target": [], "reduction": "sum"}
+    assert client.forward("linear_cross_entropy", **call).output == 0
+    grads = client.backward("linear_cross_entropy", 1.0, **call)
+    assert grads.input.shape == (0, 4)
+    np.testing.assert_array_equal(grads.linear_weight, np.zeros((5, 4)))
+
+
+@pytest.mark.parametrize(
+    ("words", "changes"),
+    [
+        ("needs a last axis of 5. Transpose linear_weight.", {"linear_weight": np.ones((4, 5))}),
+        ("linear_weight has shape (4,), but needs (classes, width)", {"linear_weight": np.ones(4)}),
+        ("linear_bias has shape (4,), but linear_weight (5, 4) needs (5,)", {"linear_bias": np.ones(4)}),
+        ("target has shape (3,), but the head's output (2, 5)", {"target": [0, 1, 2]}),
+        ("but Forward gives Spec((2,), 'float64')", {"normalizer": np.ones(2, "float32")}),
+        ("target[1] is 5, but must be from 0 to 4", {"target": [0, 5], "by_values": True}),
+    ],
+)
+def test_refusals(client, words, changes):
+    call = {"input": np.ones((2, 4)), "linear_weight": np.ones((5, 4)), "target": [0, 1]}
+    check_refused(client, "linear_cross_entropy", words, **call | changes)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("positions", "width", "classes", "k"),
+    [((), 3, 5, 5), ((2, 3), 4, 50, 1), ((300,), 2, 1200, 7), ((2,), 400, 700, 10), ((2,), 400, 700, 400)],
+)
+def test_top_k_is_a_stable_sort_of_the_logits(client, rng, positions, width, classes, k, dtype):
+    """Small integers make the products exact and ties common."""
+    hidden, matrix, bias = (rng.integers(-3, 4, shape) for shape in [(*positions, width), (classes, width), classes])
+    logits = hidden @ matrix.T + bias
+    head = {"input": hidden, "linear_weight": matrix, "linear_bias": bias}
+    out = client.forward("linear_top_k", k=k, **{name: array.astype(dtype) for name, array in head.items()})
+    np.testing.assert_array_equal(out.indices, np.argsort(-logits, kind="stable")[..., :k])
+    np.testing.assert_array_equal(out.output, np.take_along_axis(logits, out.indices, -1))
+
+
+def test_top_k_ranks_nan_first_and_masked_classes_last(client):
+    head = {"input": [0.0], "linear_weight": np.ones((5, 1)), "linear_bias": [-np.inf, 1, np.nan, -np.inf, 2]}
+    assert client.forward("linear_top_k", k=4, **head).indices.tolist() == [2, 4, 1, 0]
+    with pytest.raises(ValueError, match="k is 6, but linear_weight has only 5 classes"):
+        client.forward("linear_top_k", k=6, **head)
