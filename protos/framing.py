@@ -56,7 +56,7 @@ def _bytes_of(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
 
-def _chunks(arrays: Iterable[Array]) -> Iterator[Array]:
+def chunks_of(arrays: Iterable[Array]) -> Iterator[Array]:
     """The arrays' little-endian bytes, converted a chunk at a time where they are not stored that way."""
     for array in arrays:
         if array.flags.c_contiguous and array.dtype.isnative:
@@ -95,7 +95,7 @@ class Outbox(Generic[Envelope]):
 
     def add(self, frame: Fields, chunked: Sequence[Array]) -> None:
         if chunked:
-            self._transfers[frame["id"]] = _Transfer(frame, _chunks(chunked), sum(a.nbytes for a in chunked))
+            self._transfers[frame["id"]] = _Transfer(frame, chunks_of(chunked), sum(a.nbytes for a in chunked))
         else:
             self._frames[frame["id"]] = frame
 

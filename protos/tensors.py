@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import ml_dtypes
 import numpy as np
@@ -24,7 +24,7 @@ FLOATS = frozenset([np.dtype("float64"), np.dtype("float32"), np.dtype("float16"
 _DTYPES: dict[int, np.dtype[Any]] = {
     code: np.dtype(name.removeprefix("DTYPE_").lower()) for name, code in pb.Dtype.items() if code
 }
-_CODES: dict[np.dtype[Any], Any] = {dtype: code for code, dtype in _DTYPES.items()}
+_CODES = {dtype: cast(pb.Dtype, code) for code, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -79,6 +79,14 @@ class Slot:
                 f"{self.name} has {len(data)} bytes, but shape {self.shape} of {self.dtype} needs {self.nbytes}"
             )
         return np.ndarray(self.shape, self.dtype, data)
+
+
+def dtype_code(dtype: np.dtype[Any]) -> pb.Dtype:
+    return _CODES[dtype]
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    return _DTYPES[code]
 
 
 def encode_specs(specs: Mapping[str, Spec]) -> list[pb.TensorSpec]:

@@ -30,14 +30,16 @@ _RPCS = {
 class Plan:
     signature: Signature
     program: Program
-    inputs: tuple[Slot, ...]
+    inputs: tuple[Slot, ...]  # those that are sent
     results: tuple[Slot, ...]  # but for those whose size depends on values
     overwrites: tuple[int | None, ...]  # for each result, the input that it may be written over
     inline_sizes: list[int] | None  # of the inputs, if the results are small enough to go in a frame
     input_bytes: int
-    integer_bytes: int  # among the inputs
+    checked_bytes: int  # that an op may go through before its first launch
     result_bytes: int
     scratch_bytes: int
+    device_bytes: int  # tensors pass through a device a slice at a time, but for those that are held whole
+    held_whole: frozenset[str]
     reply_header: bytes
 
     def extended(self, late_results: Sequence[Slot]) -> "Plan":
@@ -82,22 +84,36 @@ _remembered = functools.lru_cache(maxsize=2048)(_judge)
 
 
 def _plan(signature: Signature, backend: Backend) -> Plan:
-    op, order = signature.op, list(signature.inputs)
-    inputs = tuple(Slot.of(name, spec) for name, spec in signature.inputs.items())
-    results = tuple(Slot.of(name, spec) for name, spec in signature.results.items() if None not in spec.shape)
+    op, residents = signature.op, signature.residents
+    slots = {name: Slot.of(name, spec) for name, spec in signature.inputs.items()}
+    inputs, order = (
+        tuple(slots[name] for name in slots if name not in residents),
+        [name for name in slots if name not in residents],
+    )
+    returned = {} if signature.tickets else signature.results
+    results = tuple(Slot.of(name, spec) for name, spec in returned.items() if None not in spec.shape)
+    held_whole = frozenset(each.name for each in op.inputs if each.held_whole)
+    # Other resident inputs may be copied to the host, and their gradients are computed before they are added.
+    copied_bytes = sum(slots[name].nbytes for name in (*residents, *signature.tickets) if name not in held_whole)
     program = op.prepare(signature.inputs, signature.attributes, signature.results.keys(), backend)
-    all_small = len(results) == len(signature.results) and all(slot.nbytes < LARGE_BYTES for slot in results)
+    all_small = len(results) == len(returned) and all(slot.nbytes < LARGE_BYTES for slot in results)
     return Plan(
         signature,
         program,
         inputs,
         results,
-        overwrites=tuple(order.index(op.in_place[slot.name]) if slot.name in op.in_place else None for slot in results),
+        overwrites=tuple(
+            order.index(op.in_place[slot.name]) if op.in_place.get(slot.name) in order else None for slot in results
+        ),
         inline_sizes=[slot.nbytes for slot in inputs] if all_small else None,
         input_bytes=sum(slot.nbytes for slot in inputs),
-        integer_bytes=sum(slot.nbytes for slot in inputs if slot.dtype.kind in "iu"),
+        checked_bytes=program.shared_bytes + sum(slot.nbytes for slot in slots.values() if slot.dtype.kind in "iu"),
         result_bytes=sum(slot.nbytes for slot in results),
-        scratch_bytes=_CALL_BYTES + program.scratch_bytes,
+        scratch_bytes=_CALL_BYTES + program.scratch_bytes + copied_bytes,
+        device_bytes=program.scratch_bytes
+        + program.shared_bytes
+        + sum(slot.nbytes for slot in inputs if slot.name in held_whole),
+        held_whole=held_whole,
         reply_header=_reply_header(signature, results),
     )
 

@@ -56,6 +56,14 @@ class Scheduler:
             self._dispatch_due = True
             self._loop.call_soon(self._dispatch)
 
+    async def run(self, task: Task) -> None:
+        """For the server's own work, which has no deadline and goes on if this is cancelled."""
+        ended = asyncio.Event()
+        self.submit(job := Job(task, math.inf, lambda job: ended.set()))
+        await ended.wait()
+        if job.error:
+            raise job.error
+
     def cancel(self, job: Job, error: LossdError) -> None:
         """Run no more of a job. It is done once its slices that have started have ended."""
         with self._lock:

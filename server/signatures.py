@@ -10,7 +10,7 @@ from ..protos.attributes import decode_attribute
 from ..protos.errors import InvalidArgument, quoted
 from ..protos.tensors import FLOATS, Spec, check_limits, decode_spec
 from .ops import OPS
-from .ops.declaration import GRAD_OUTPUT, Attributes, Op, Specs, agree, gradient_of
+from .ops.declaration import GRAD_OUTPUT, Attribute, Attributes, Op, Specs, agree, gradient_of
 
 _MOST_UNKNOWN_NAMES = 8  # of each kind, in a message
 
@@ -28,6 +28,8 @@ class Signature:
     attributes: Attributes  # with every default filled in
     results: Specs  # under the op's names for them
     names: Mapping[str, str]  # the caller's name for each result
+    residents: Mapping[str, tuple[str, str]]  # for inputs that are parameters, the run and the name
+    tickets: Mapping[str, pb.Ticket]  # for those among them whose gradients are added to, and not returned
 
 
 def check(header: pb.CallHeader) -> Signature:
@@ -41,21 +43,45 @@ def check(header: pb.CallHeader) -> Signature:
 
     problems: list[str] = []
     inputs = _check_inputs(op, header, problems)
-    attributes = _check_attributes(op, header.attributes, problems)
+    attributes = check_attributes(op.attributes, header.attributes, problems)
     outputs = op.shapes(inputs, attributes, problems)
     if GRAD_OUTPUT in inputs and "output" in outputs:
         _check_grad_output(inputs[GRAD_OUTPUT], outputs["output"], problems)
-    names = _result_names(op, header, inputs, problems)
+    residents = {each.name: _name_of(each) for each in header.inputs if each.HasField("parameter")}
+    tickets = _check_tickets(header, residents, problems)
+    names = _result_names(op, header, inputs, residents, tickets.keys(), problems)
+    if "weight" in residents and attributes.get("max_norm"):
+        problems.append("max_norm would rescale the table, but Forward never changes a resident one.")
     if problems:
         raise InvalidArgument(f"{op.name}: " + "\n".join(problems))
     specs = {**outputs, **{gradient_of(name): spec for name, spec in inputs.items()}}
-    for result in list(names):
+    for result in [] if tickets else list(names):
         if parts := [name for name in outputs if name.startswith(f"{result}.")]:
             whole = names.pop(result)
             names |= {part: whole + part.removeprefix(result) for part in parts}
     for result, name in names.items():
         check_limits(f"{op.name}: the result {name}", specs[result].shape)
-    return Signature(op, inputs, attributes, {result: specs[result] for result in names}, names)
+    return Signature(op, inputs, attributes, {result: specs[result] for result in names}, names, residents, tickets)
+
+
+def _name_of(message: pb.TensorSpec | pb.Ticket) -> tuple[str, str]:
+    return message.parameter.run, message.parameter.name
+
+
+def _check_tickets(
+    header: pb.CallHeader, residents: Mapping[str, tuple[str, str]], problems: list[str]
+) -> dict[str, pb.Ticket]:
+    """By input. If the call asks for gradients by name, they say which."""
+    given = {_name_of(ticket): ticket for ticket in header.tickets}
+    tickets = {
+        name: given[each] for name, each in residents.items() if each in given and name in (header.wanted or residents)
+    }
+    is_matched = given.keys() == {residents[name] for name in tickets} and tickets.keys() >= set(header.wanted)
+    if given and not (is_matched and header.method == pb.METHOD_BACKWARD):
+        problems.append(
+            "tickets are for Backward, which then needs one for each gradient that it computes, and no other."
+        )
+    return tickets
 
 
 def _unknown(kind: str, given: Iterable[str], known: Collection[str]) -> list[str]:
@@ -97,10 +123,12 @@ def _check_inputs(op: Op, header: pb.CallHeader, problems: list[str]) -> dict[st
     return inputs
 
 
-def _check_attributes(op: Op, given: Mapping[str, pb.Attribute], problems: list[str]) -> dict[str, Any]:
-    problems += _unknown("attribute", given, [each.name for each in op.attributes])
+def check_attributes(
+    declared: Sequence[Attribute], given: Mapping[str, pb.Attribute], problems: list[str]
+) -> dict[str, Any]:
+    problems += _unknown("attribute", given, [each.name for each in declared])
     attributes: dict[str, Any] = {}
-    for each in op.attributes:
+    for each in declared:
         value = decode_attribute(given[each.name]) if each.name in given else None
         if value is None and each.required:
             problems.append(f"{each.name} is missing.")
@@ -118,15 +146,22 @@ def _check_grad_output(given: Spec, output: Spec, problems: list[str]) -> None:
         problems.append(f"{GRAD_OUTPUT} has shape {given.shape}, but the output has shape {output.shape}.")
 
 
-def _result_names(op: Op, header: pb.CallHeader, inputs: Specs, problems: list[str]) -> dict[str, str]:
+def _result_names(
+    op: Op,
+    header: pb.CallHeader,
+    inputs: Specs,
+    residents: Collection[str],
+    ticketed: Collection[str],
+    problems: list[str],
+) -> dict[str, str]:
     """The results that the call asks for: the op's name for each, and the caller's."""
-    wanted = set(header.wanted)
+    wanted = set(header.wanted or ticketed)
     differentiable = [each.name for each in op.inputs if each.differentiable]
     if header.method == pb.METHOD_BACKWARD:
         if not differentiable:
             problems.append("it has no gradient.")
         problems += _unknown("gradient", wanted, differentiable)
-        wanted = wanted or {name for name in differentiable if name != "target" and name in inputs}
+        wanted = wanted or {name for name in differentiable if name in inputs and name not in ("target", *residents)}
         chosen = _check_gradients([name for name in differentiable if name in wanted], inputs, problems)
         return {gradient_of(name): name for name in chosen}
 

@@ -43,21 +43,41 @@ class Staged(Program):
     def task(self, inputs: Arrays, results: Arrays) -> Task:
         if self._converts:
             inputs = {**inputs, GRAD_OUTPUT: inputs[GRAD_OUTPUT].astype(np.float64)}
-        stages = self._stages(inputs, results)
-        return _Task(next(stages), stages)
+        return task_of(self._stages(inputs, results))
 
 
 class _Task(Task):
-    def __init__(self, stage: Stage, rest: Stages) -> None:
+    def __init__(self, stage: Stage) -> None:
         self.slices, self.slice_bytes, self.late_results = stage.slices, stage.slice_bytes, stage.late_results
-        self.company, self._stage, self._rest = stage.company, stage, rest
+        self.company, self._stage = stage.company, stage
 
     def launch(self, index: int) -> Launch:
         return self._stage.launch(index)
 
+
+class Followed(Task):
+    """A task, and then some stages."""
+
+    def __init__(self, first: Task, rest: Stages) -> None:
+        self.slices, self.slice_bytes, self.late_results = first.slices, first.slice_bytes, first.late_results
+        self.company, self._first, self._rest = first.company, first, rest
+
+    def launch(self, index: int) -> Launch:
+        return self._first.launch(index)
+
+    def collect(self, index: int, launch: Launch) -> None:
+        self._first.collect(index, launch)
+
     def finish(self) -> Task | None:
+        if task := self._first.finish():
+            return Followed(task, self._rest)
         stage = next(self._rest, None)
-        return _Task(stage, self._rest) if stage else None
+        return Followed(_Task(stage), self._rest) if stage else None
+
+
+def task_of(stages: Stages) -> Task:
+    """Runs what comes before the first stage."""
+    return Followed(_Task(next(stages, None) or sized({})), stages)
 
 
 def sized(late_results: Mapping[str, Spec]) -> Stage:

@@ -1,0 +1,79 @@
+"""What stands for a tensor that is not in this process: a resident one, or one that the server will draw."""
+
+import itertools
+import secrets
+from collections.abc import Iterable
+
+from numpy.typing import DTypeLike
+
+from ..protos import lossd_pb2 as pb
+from ..protos import parameters_pb2 as messages
+from ..protos.errors import Conflict
+from ..protos.tensors import Spec, dtype_of
+
+
+class Handle:
+    """A parameter on the server. Calls accept it wherever they do a tensor.
+
+    `steps` counts its optimizer's updates and `nbytes` includes its gradient and that optimizer's state. Both are
+    as of the call that gave the handle, or of the last step that it took part in.
+    """
+
+    def __init__(self, info: messages.ParameterInfo, rank: int = 0, world_size: int = 1) -> None:
+        self.run, self.name = info.parameter.run, info.parameter.name
+        self.shape, self.dtype, self.trainable = tuple(info.shape), dtype_of(info.dtype), info.trainable
+        self.rank, self.world_size = rank, world_size
+        self._writer, self._sequence = secrets.randbits(64), itertools.count(1)
+        self.follow(info)
+
+    def __repr__(self) -> str:
+        kind = "trainable" if self.trainable else "frozen"
+        return f"<{kind} parameter {self.name!r}: {self.shape} of {self.dtype}, {self.steps} steps>"
+
+    def follow(self, info: messages.ParameterInfo) -> None:
+        """Move on to the round that the server is in."""
+        self._incarnation, self._round, self.steps, self.nbytes = info.incarnation, info.round, info.steps, info.bytes
+        self.is_in_doubt = False
+
+    def ticket(self, *, to_drop: bool = False) -> pb.Ticket:
+        if self.is_in_doubt and not to_drop:
+            raise Conflict(
+                f"a call that adds to the gradient of {self.name!r} got no answer, so it may have counted or not. Skip this step."
+            )
+        return pb.Ticket(
+            parameter=pb.ParameterName(run=self.run, name=self.name),
+            incarnation=self._incarnation,
+            round=self._round,
+            rank=self.rank,
+            world_size=self.world_size,
+            writer=self._writer,
+            sequence=next(self._sequence),
+        )
+
+
+class Drawn:
+    """Random elements that depend on the seed and the shape alone."""
+
+    def __init__(
+        self, shape: Iterable[int], dtype: DTypeLike, kind: str, center: float, spread: float, seed: int
+    ) -> None:
+        self.spec = Spec(shape, dtype)
+        self.distribution = messages.Distribution(kind=kind, center=center, spread=spread, seed=seed % 2**64)
+
+
+class Normal(Drawn):
+    """A tensor for `put` that the server draws from a normal distribution."""
+
+    def __init__(
+        self, shape: Iterable[int], mean: float = 0.0, std: float = 1.0, *, seed: int = 0, dtype: DTypeLike = "float32"
+    ) -> None:
+        super().__init__(shape, dtype, "normal", mean, std, seed)
+
+
+class Uniform(Drawn):
+    """A tensor for `put` that the server draws evenly from `low` to `high`."""
+
+    def __init__(
+        self, shape: Iterable[int], low: float = 0.0, high: float = 1.0, *, seed: int = 0, dtype: DTypeLike = "float32"
+    ) -> None:
+        super().__init__(shape, dtype, "uniform", (low + high) / 2, (high - low) / 2, seed)

@@ -1,0 +1,68 @@
+"""A parameter's bytes on their way to or from the server, a chunk at a time and with their progress shown."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..protos import parameters_pb2 as messages
+from ..protos.errors import LossdError, TooLarge, quoted
+from ..protos.framing import Assembly, chunks_of
+from ..protos.tensors import Array, dtype_of
+
+Progress: TypeAlias = Callable[[int, int], object] | bool
+
+_LONG_BYTES = 256 * 1024**2
+
+
+@contextlib.contextmanager
+def _reporting(progress: Progress, name: str, total: int) -> Iterator[Callable[[int], object]]:
+    """Yields what to call with the bytes that have moved so far."""
+    if callable(progress):
+        yield lambda done: progress(done, total)
+    elif progress and total >= _LONG_BYTES:
+        from rich import console, markup
+        from rich import progress as bars
+
+        screen = console.Console(stderr=True)
+        columns = "{task.description}", bars.BarColumn(), bars.DownloadColumn(), bars.TimeRemainingColumn()
+        with bars.Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as shown:
+            task = shown.add_task(markup.escape(quoted(name)), total=total)
+            yield lambda done: shown.update(task, completed=done)
+    else:
+        yield lambda done: None
+
+
+def upload(stub: Any, first: messages.PutRequest, array: Array | None, progress: Progress, **options: Any) -> Any:
+    def requests() -> Iterator[messages.PutRequest]:
+        yield first
+        done = 0
+        for chunk in chunks_of([array] if array is not None and array.size else []):
+            yield messages.PutRequest(data=chunk.tobytes())
+            report(done := done + len(chunk))
+
+    with _reporting(progress, first.parameter.name, 0 if array is None else array.nbytes) as report:
+        return stub.Put(requests(), **options).info
+
+
+def download(stub: Any, request: messages.GetRequest, progress: Progress, **options: Any) -> Array:
+    replies = stub.Get(request, **options)
+    try:
+        info = next(replies).info
+        try:
+            array = np.empty(tuple(info.shape), dtype_of(info.dtype))
+        except MemoryError:
+            raise TooLarge(
+                f"the client has no memory for {quoted(info.parameter.name)}, {tuple(info.shape)}."
+            ) from None
+        assembly, done = Assembly([array]), 0
+        with _reporting(progress, info.parameter.name, array.nbytes) as report:
+            for reply in replies:
+                assembly.feed(data := reply.data)
+                report(done := done + len(data))
+    finally:
+        replies.cancel()
+    if done < array.nbytes:
+        raise LossdError(f"the download ended after {done} of {array.nbytes} bytes.")
+    return array

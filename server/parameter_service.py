@@ -1,0 +1,124 @@
+"""ParameterService: turns each RPC into work on the store."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, NamedTuple
+
+import grpc
+
+from ..protos import parameters_pb2 as messages
+from ..protos.errors import InvalidArgument, Unavailable
+from .parameters.checkpoints import Checkpoints
+from .parameters.meetings import Meetings
+from .parameters.parameter import Name, Parameter
+from .parameters.storage import chunks
+from .parameters.store import Store
+from .parameters.turns import holding
+from .parameters.uploads import put
+from .rpcs import Context, Reporter, parse
+
+SERVICE = messages.DESCRIPTOR.services_by_name["ParameterService"]
+
+_STALL_SECONDS = 30.0  # of a transfer, which holds memory or keeps a step waiting
+
+
+class Residents(NamedTuple):
+    store: Store
+    meetings: Meetings
+    checkpoints: Checkpoints
+
+
+class ParameterService:
+    """Calls that come before `open` wait for it, so that none misses a parameter that is still being loaded."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._residents: asyncio.Future[Residents] = asyncio.get_running_loop().create_future()
+
+    def open(self, residents: Residents) -> None:
+        self._residents.set_result(residents)
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        def serving(rpc: str, method: Any) -> Any:
+            async def serve(request: Any, context: Context) -> Any:
+                async with self._reporter.reporting(rpc, context):
+                    if isinstance(request, bytes):
+                        request = parse(getattr(messages, f"{rpc}Request"), request)
+                    reply = await method(await asyncio.shield(self._residents), request, context)
+                return reply and reply.SerializeToString()
+
+            return serve
+
+        unary = {"List": _list, "Delete": _delete, "Sync": _sync, "Step": _step, "Save": _save, "Load": _load}
+        methods = {rpc: grpc.unary_unary_rpc_method_handler(serving(rpc, method)) for rpc, method in unary.items()}
+        methods["Put"] = grpc.stream_unary_rpc_method_handler(serving("Put", _put))
+        methods["Get"] = grpc.unary_stream_rpc_method_handler(serving("Get", _get))
+        return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
+
+
+async def _unless_stalled(transfer: Any) -> Any:
+    try:
+        return await asyncio.wait_for(transfer, _STALL_SECONDS)
+    except TimeoutError:
+        raise Unavailable(f"the transfer stood still for {_STALL_SECONDS:g} s.") from None
+
+
+async def _put(residents: Residents, requests: object, context: Context) -> messages.PutResponse:
+    async def read() -> messages.PutRequest | None:
+        message = await _unless_stalled(context.read())
+        return None if message is grpc.aio.EOF else parse(messages.PutRequest, message)
+
+    async def data(request: messages.PutRequest | None) -> AsyncIterator[bytes]:
+        while request is not None:
+            yield request.data
+            request = await read()
+
+    if (first := await read()) is None:
+        raise InvalidArgument("the upload ended before its first message.")
+    return messages.PutResponse(info=(await put(residents.store, first, data(first))).describe())
+
+
+async def _get(residents: Residents, request: messages.GetRequest, context: Context) -> None:
+    parameter = residents.store.find(Name.of(request.parameter))
+    with await holding(shared=[parameter.weights]):
+        await _unless_stalled(context.write(messages.GetResponse(info=parameter.describe()).SerializeToString()))
+        for part in chunks(parameter.value):
+            data = (await residents.store.storage.read(parameter.value, part)).tobytes()
+            await _unless_stalled(context.write(messages.GetResponse(data=data).SerializeToString()))
+
+
+def _described(parameters: Iterable[Parameter]) -> list[messages.ParameterInfo]:
+    return [each.describe() for each in sorted(parameters, key=lambda each: each.name.name)]
+
+
+async def _list(residents: Residents, request: messages.ListRequest, context: Context) -> messages.ListResponse:
+    store = residents.store
+    if request.HasField("name"):
+        return messages.ListResponse(parameters=[store.find(Name(request.run, request.name)).describe()])
+    visible = store.common | {each.name.name: each for each in store.of_run(request.run)}
+    return messages.ListResponse(parameters=_described(visible.values()))
+
+
+async def _delete(residents: Residents, request: messages.DeleteRequest, context: Context) -> messages.DeleteResponse:
+    residents.store.check_own(name := Name.of(request.parameter))
+    return messages.DeleteResponse(existed=residents.store.remove(name))
+
+
+async def _sync(residents: Residents, request: messages.SyncRequest, context: Context) -> messages.SyncResponse:
+    return messages.SyncResponse(squared_norms=await residents.meetings.sync(request))
+
+
+async def _step(residents: Residents, request: messages.StepRequest, context: Context) -> messages.StepResponse:
+    return messages.StepResponse(parameters=await residents.meetings.step(request))
+
+
+async def _save(residents: Residents, request: messages.SaveRequest, context: Context) -> messages.SaveResponse:
+    return messages.SaveResponse(
+        parameters=_described(await residents.checkpoints.save(request.run, request.checkpoint))
+    )
+
+
+async def _load(residents: Residents, request: messages.LoadRequest, context: Context) -> messages.LoadResponse:
+    # If the old parameters have made way for the new, a load that its caller cut short would leave neither.
+    loading = asyncio.shield(residents.checkpoints.load(request.run, request.checkpoint))
+    return messages.LoadResponse(parameters=_described(await loading))

@@ -1,0 +1,126 @@
+"""The state folder, which one server has to itself, and the checkpoints in it."""
+
+import contextlib
+import fcntl
+import logging
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+from urllib.parse import quote
+
+from ...protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
+from .files import Reader, save
+from .parameter import Name, Parameter
+from .store import Store
+
+_log = logging.getLogger(__name__)
+
+_LONGEST_ESCAPED = 200  # of a name in a path, where file systems take 255
+_OF_THE_SERVER = "server.safetensors"
+
+
+def escaped(what: str, name: str) -> str:
+    """A part of a path that stays in its folder, whatever the name."""
+    text = quote(name, safe="").replace(".", "%2E")
+    if len(text) > _LONGEST_ESCAPED:
+        raise InvalidArgument(
+            f"the {what} {quoted(name)} is too long for a file name: it takes {len(text)} of {_LONGEST_ESCAPED} characters."
+        )
+    return text
+
+
+@contextlib.contextmanager
+def _on_disk(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"the server cannot {doing}: {error.strerror or error}.") from None
+
+
+class Checkpoints:
+    """The folder is made and locked when it is first needed, so servers that save nothing leave it alone."""
+
+    def __init__(self, store: Store, folder: Path) -> None:
+        self._store, self._folder = store, folder
+        self._lock: IO[bytes] | None = None
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    async def save(self, run: str, checkpoint: str) -> list[Parameter]:
+        path, parameters = self._path(run, checkpoint), self._store.of_run(run)
+        if not parameters:
+            raise NotFound(f"the run {quoted(run)} has no parameters to save.")
+        await self._write(parameters, path, f"the checkpoint {quoted(checkpoint)}")
+        return parameters
+
+    async def load(self, run: str, checkpoint: str) -> list[Parameter]:
+        path, label, store = self._path(run, checkpoint), f"the checkpoint {quoted(checkpoint)}", self._store
+        self._claim()
+        if not path.exists():
+            raise NotFound(f"the run {quoted(run)} has no checkpoint {quoted(checkpoint)} on this server.")
+        reader = Reader(path, label)
+        reader.entries = [
+            entry._replace(run=run) for entry in reader.entries
+        ]  # the file may be a copy of another run's
+        replaced = [store.own[name] for entry in reader.entries if (name := Name(run, entry.name)) in store.own]
+        # The old parameters serve until the new are whole, unless only one of the two sets fits.
+        if 0 < reader.nbytes() - store.budget.room <= sum(each.nbytes for each in replaced):
+            while replaced:
+                store.remove(replaced.pop().name)
+        parameters = await reader.read(store)
+        store.add(parameters)
+        return parameters
+
+    async def save_all(self) -> None:
+        await self._write(list(self._store.own.values()), self._folder / _OF_THE_SERVER, "its parameters")
+        _log.info("saved %d parameters in %s", len(self._store.own), self._folder)
+
+    async def restore_all(self) -> None:
+        self._claim()
+        if (path := self._folder / _OF_THE_SERVER).exists():
+            self._store.add(await Reader(path, str(path)).read(self._store))
+            _log.info("restored %d parameters from %s", len(self._store.own), path)
+
+    def _path(self, run: str, checkpoint: str) -> Path:
+        if not checkpoint:
+            raise InvalidArgument("the checkpoint needs a name.")
+        return self._folder / f"run-{escaped('run', run)}" / f"{escaped('checkpoint', checkpoint)}.safetensors"
+
+    async def _write(self, parameters: Sequence[Parameter], path: Path, label: str) -> None:
+        self._claim()
+        with _on_disk(f"write {label}"):
+            path.parent.mkdir(mode=0o700, exist_ok=True)
+            await save(self._store.storage, parameters, path, self._folder / f"{secrets.token_hex(8)}.unfinished")
+
+    def _claim(self) -> None:
+        if self._lock:
+            return
+        with _on_disk(f"use its state folder {self._folder}"), contextlib.ExitStack() as on_failure:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            lock = on_failure.enter_context((self._folder / "lock").open("ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Conflict(
+                    f"another server uses the state folder {self._folder}. Give each its own --state-dir or --name."
+                ) from None
+            for leftover in self._folder.glob("*.unfinished"):  # of a server that was killed
+                leftover.unlink()
+            on_failure.pop_all()
+        self._lock = lock
+
+
+async def load_common(store: Store, paths: Sequence[Path]) -> None:
+    """Frozen tensors for every run, from files of any origin."""
+    for path in paths:
+        reader = Reader(path, str(path))
+        reader.entries = [
+            entry._replace(run="", state={}, trainable=False, algorithm="", steps=0) for entry in reader.entries
+        ]
+        for parameter in await reader.read(store):
+            if store.common.setdefault(parameter.name.name, parameter) is not parameter:
+                raise StorageError(f"{path} holds {parameter.name}, which is loaded already.")
+        _log.info("loaded %d tensors from %s", len(reader.entries), path)

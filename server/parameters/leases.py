@@ -1,0 +1,96 @@
+"""A call's use of resident parameters: reading them between steps, and adding to their gradients once."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from ...protos.errors import Conflict
+from ..kernels import Backend, DeviceArray, Launch, Shared
+from ..ops.declaration import gradient_of
+from ..ops.stages import Stage, Stages, Followed, task_of
+from ..plans import Plan
+from ..task import Task
+from .parameter import Gradient, Name, Parameter
+from .storage import chunks
+from .store import Store
+from .turns import holding
+
+
+def _add(backend: Backend, options: None, terms: DeviceArray, total: DeviceArray) -> None:
+    total += terms
+
+
+def _adding(terms: np.ndarray, gradient: Gradient) -> Stage:
+    flat, total, parts = terms.reshape(-1), gradient.open().reshape(-1), chunks(terms)
+
+    def launch(index: int) -> Launch:
+        return Launch(
+            _add, None, {"terms": flat[parts[index]]}, {}, {"total": Shared(total[parts[index]])}, 0, joins=False
+        )
+
+    return Stage(len(parts), flat[parts[0]].nbytes if parts else 0, launch)
+
+
+class Lease:
+    """Making one finds the parameters, before the call's bytes are read. It is for the event loop, but for `task`."""
+
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self._store, self._plan, signature = store, plan, plan.signature
+        self._parameters = {name: store.find(Name(*each)) for name, each in signature.residents.items()}
+        for name, parameter in self._parameters.items():
+            if parameter.spec != signature.inputs[name]:
+                raise Conflict(f"{name} was {signature.inputs[name]}, but {parameter.name} is now {parameter.spec}.")
+        self._tickets = {self._parameters[name]: ticket for name, ticket in signature.tickets.items()}
+        self._arrays: dict[str, Any] = {}
+        self._openings: dict[Parameter, int] = {}  # of the gradients that it adds to, before it did
+        self._turns = contextlib.ExitStack()
+
+    @property
+    def writes(self) -> bool:
+        return bool(self._tickets)
+
+    async def acquire(self) -> None:
+        trainable = [each.weights for each in self._parameters.values() if each.gradient]
+        self._turns.enter_context(await holding(shared=trainable, exclusive=[each.adding for each in self._tickets]))
+        for parameter, ticket in self._tickets.items():
+            gradient = parameter.check(ticket)
+            parameter.check_whole()
+            if (ticket.rank, ticket.sequence) in parameter.round.writes:
+                continue
+            if parameter.round.is_synced:
+                raise Conflict(
+                    f"the gradient of {parameter.name} has been measured, so take or skip the step before adding to it."
+                )
+            self._openings[parameter] = gradient.openings
+        for name, parameter in self._parameters.items():
+            self._arrays[name] = parameter.value
+            if name not in self._plan.held_whole:
+                self._arrays[name] = (await self._store.storage.read(parameter.value)).reshape(parameter.value.shape)
+
+    def task(self, inputs: dict[str, Any], results: dict[str, Any]) -> Task:
+        program, inputs = self._plan.program, inputs | self._arrays
+        if not self._tickets:
+            return program.task(inputs, results)
+        if len(self._openings) < len(self._tickets):  # it was sent again, and has had its effect
+            return task_of(iter(()))
+        results, returned = {}, []
+        for name in self._plan.signature.tickets:
+            parameter = self._parameters[name]
+            results[gradient_of(name)] = gradient = parameter.check(self._tickets[parameter])
+            if name not in self._plan.held_whole:
+                results[gradient_of(name)] = terms = np.empty(parameter.value.shape, parameter.value.dtype)
+                returned.append((terms, gradient))
+        additions: Stages = (_adding(*each) for each in returned)
+        return Followed(program.task(inputs, results), additions)
+
+    def release(self, *, succeeded: bool) -> None:
+        for parameter, before in self._openings.items():
+            ticket = self._tickets[parameter]
+            if succeeded:
+                parameter.enrol(ticket)
+                parameter.round.writes.add((ticket.rank, ticket.sequence))
+            elif parameter.gradient and parameter.gradient.openings > before:
+                parameter.round.is_void = True
+        self._turns.close()
+        self._parameters, self._tickets, self._arrays, self._openings = {}, {}, {}, {}

@@ -1,0 +1,127 @@
+"""A resident parameter, and the round of training that it is in."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ...protos import lossd_pb2 as pb
+from ...protos import parameters_pb2
+from ...protos.errors import Conflict, InvalidArgument, quoted
+from ...protos.tensors import Array, Spec, dtype_code
+from ..kernels import DeviceArray
+from ..ops.declaration import GradientSum
+from ..ops.segments import starts_of_runs
+from .turns import Turns
+
+_MOST_RANKS = 2**16
+
+
+class Name(NamedTuple):
+    run: str
+    name: str
+
+    @classmethod
+    def of(cls, message: pb.ParameterName) -> "Name":
+        return cls(message.run, message.name)
+
+    def __str__(self) -> str:
+        return f"the parameter {quoted(self.name)}" + (f" of the run {quoted(self.run)}" if self.run else "")
+
+
+class Gradient(GradientSum):
+    """Zero at the start of a round. It knows which rows were added to, so that a step can leave the others alone."""
+
+    def __init__(self, array: DeviceArray) -> None:
+        self.array, self.openings = array, 0
+        self._rows: list[Array] | None = []  # None for all
+
+    def open(self, rows: Array | None = None) -> DeviceArray:
+        self.openings += 1
+        self._rows = None if rows is None or self._rows is None else [*self._rows, rows]
+        if self._rows and sum(map(len, self._rows)) > 2 * len(self.array):
+            self.rows()
+        return self.array
+
+    def rows(self) -> Array | None:
+        """Sorted, or None for all."""
+        if self._rows is None:
+            return None
+        if len(self._rows) != 1:
+            rows = np.sort(np.concatenate([np.empty(0, np.int64), *self._rows]))
+            self._rows = [rows[starts_of_runs(rows)]]
+        return self._rows[0]
+
+
+@dataclass
+class Round:
+    number: int = 0
+    world_size: int = 0  # until a rank has come
+    writers: dict[int, int] = field(default_factory=dict)  # by rank
+    writes: set[tuple[int, int]] = field(default_factory=set)  # the rank and sequence number of those applied
+    is_synced: bool = False
+    is_void: bool = False
+
+
+class Parameter:
+    """Reading `value` or `state` takes a shared turn of `weights`, and the gradient a turn of `adding`."""
+
+    def __init__(self, name: Name, value: DeviceArray, grad: DeviceArray | None, *, upload: int = 0) -> None:
+        self.name, self.value, self.upload = name, value, upload
+        self.spec = Spec(value.shape, value.dtype)
+        self.gradient = None if grad is None else Gradient(grad)
+        self.algorithm, self.steps = "", 0
+        self.state: dict[str, DeviceArray] = {}
+        self.weights, self.adding = Turns(), Turns()
+        self.incarnation, self.round = secrets.randbits(64), Round()
+        self.is_gone = False
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.value.nbytes) * (1 + (self.gradient is not None) + len(self.state))
+
+    def describe(self) -> parameters_pb2.ParameterInfo:
+        return parameters_pb2.ParameterInfo(
+            parameter=self.name._asdict(),
+            dtype=dtype_code(self.spec.dtype),
+            shape=self.value.shape,
+            trainable=self.gradient is not None,
+            incarnation=self.incarnation,
+            round=self.round.number,
+            steps=self.steps,
+            algorithm=self.algorithm,
+            bytes=self.nbytes,
+        )
+
+    def check(self, ticket: pb.Ticket) -> Gradient:
+        """Raises unless the ticket is for this round, and its holder is the only one with its rank."""
+        now = self.round
+        if self.gradient is None:
+            raise InvalidArgument(f"{self.name} is frozen, so it takes no gradient. Put it as trainable.")
+        if not ticket.rank < ticket.world_size <= _MOST_RANKS:
+            raise InvalidArgument(
+                f"rank is {ticket.rank} and world_size {ticket.world_size}, but need rank < world_size <= {_MOST_RANKS}."
+            )
+        if ticket.incarnation != self.incarnation or self.is_gone:
+            raise Conflict(
+                f"{self.name} is not the one that this job was training: the server has restarted, or it was "
+                "replaced, loaded or taken over. Resume from a checkpoint."
+            )
+        if ticket.round != now.number:
+            raise Conflict(
+                f"{self.name} is in round {now.number}, but the call is for round {ticket.round}. Does another job train it?"
+            )
+        if now.writers.get(ticket.rank, ticket.writer) != ticket.writer or now.world_size not in (0, ticket.world_size):
+            raise Conflict(
+                f"another job is training {self.name}. Give each job a run of its own, or if the other has "
+                "ended in mid-step, put the parameter with exists='take_over'."
+            )
+        return self.gradient
+
+    def check_whole(self) -> None:
+        if self.round.is_void:
+            raise Conflict(f"a call failed while adding to the gradient of {self.name}. Skip this step.")
+
+    def enrol(self, ticket: pb.Ticket) -> None:
+        self.round.writers[ticket.rank], self.round.world_size = ticket.writer, ticket.world_size

@@ -1,0 +1,99 @@
+"""Arrays that stay on the device: making them, and moving their elements in and out through the scheduler."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...protos.tensors import Array
+from ..kernels import Backend, DeviceArray, Launch, Shared
+from ..ops.stages import Stage, task_of
+from ..scheduler import Scheduler
+
+CHUNK_BYTES = 2 * 1024**2  # that move at a time, so that no tensor is ever held twice
+
+
+def _assign(backend: Backend, options: None, source: DeviceArray, target: DeviceArray) -> None:
+    target[...] = source.astype(target.dtype, copy=False)
+
+
+def as_matrix(array: DeviceArray) -> DeviceArray:
+    return array.reshape(array.shape[0] if array.ndim else 1, math.prod(array.shape[1:]))
+
+
+def chunks(array: DeviceArray) -> list[slice]:
+    """Of its elements, in row-major order."""
+    step = CHUNK_BYTES // array.itemsize
+    return [slice(start, min(start + step, array.size)) for start in range(0, array.size, step)]
+
+
+def assignment(array: DeviceArray, start: int, source: Array) -> Launch:
+    target = array.reshape(-1)[start : start + len(source)]
+    return Launch(_assign, None, {"source": source}, {}, {"target": Shared(target)}, 0, joins=False)
+
+
+def sweep(
+    backend: Backend,
+    kernel: Callable[..., None],
+    options: Hashable,
+    arrays: Mapping[str, DeviceArray],
+    rows: Array | None,
+    results: list[Array] | None = None,
+) -> Stage:
+    """A kernel that works in place on matrices of one shape, or on their `rows`.
+
+    With `results`, each slice also writes one number to `out`, and the list gets those arrays.
+    """
+    matrices = {name: as_matrix(array) for name, array in arrays.items()}
+    first = next(iter(matrices.values()))
+    length, unit = (first.size, first.itemsize) if rows is None else (len(rows), first[:1].nbytes)
+    step = max(1, backend.slice_bytes // max(1, unit))
+    starts = range(0, length if first.size else 0, step)
+    outs = [{"out": np.zeros(1)} if results is not None else {} for _ in starts]
+    if results is not None:
+        results += [out["out"] for out in outs]
+
+    def launch(index: int) -> Launch:
+        part = slice(starts[index], starts[index] + step)
+        views = {name: each.reshape(1, -1)[:, part] for name, each in matrices.items()} if rows is None else matrices
+        shared = {name: Shared(view) for name, view in views.items()}
+        return Launch(
+            kernel, options, {} if rows is None else {"rows": rows[part]}, outs[index], shared, 0, joins=False
+        )
+
+    return Stage(len(starts), min(length, step) * unit * len(arrays), launch)
+
+
+class Storage:
+    def __init__(self, backend: Backend, scheduler: Scheduler) -> None:
+        self.backend, self._scheduler = backend, scheduler
+
+    async def run(self, *stages: Stage) -> None:
+        await self._scheduler.run(task_of(iter(stages)))
+
+    async def full(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: float = 0) -> DeviceArray:
+        """On the CPU, zeros take no memory until they are written to."""
+        made = []
+
+        def make(backend: Backend, options: None) -> None:
+            made.append(backend.xp.full(shape, value, dtype) if value else backend.xp.zeros(shape, dtype))
+
+        await self._run_one(Launch(make, None, {}, {}, {}, 0, joins=False), math.prod(shape))
+        return made.pop()
+
+    async def write(self, array: DeviceArray, start: int, elements: Array) -> None:
+        await self._run_one(assignment(array, start, elements), elements.nbytes)
+
+    async def read(self, array: DeviceArray, part: slice = slice(None)) -> Array:
+        """Some elements, which on the CPU are a view."""
+        source = array.reshape(-1)[part]
+        if isinstance(source, np.ndarray):
+            return source
+        host = np.empty(source.shape, source.dtype)
+        launch = Launch(_assign, None, {}, {"target": host}, {"source": Shared(source)}, 0, joins=False)
+        await self._run_one(launch, host.nbytes)
+        return host
+
+    async def _run_one(self, launch: Launch, nbytes: int) -> None:
+        await self.run(Stage(1, nbytes, lambda index: launch))

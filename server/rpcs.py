@@ -1,0 +1,45 @@
+"""What the handlers of both services do alike: parse a request, and count, log and report how it ended."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from ..protos import errors
+from ..protos.errors import InvalidArgument, LossdError
+from .batches import as_failure
+from .callers import new_request_id
+from .logs import log_request
+from .metrics import Metrics
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+Request = TypeVar("Request", bound=Message)
+
+
+def parse(kind: type[Request], message: bytes) -> Request:
+    try:
+        return kind.FromString(message)
+    except DecodeError:  # for which gRPC would say UNKNOWN, and log a traceback
+        raise InvalidArgument(f"the request is not a valid {kind.__name__}.") from None
+
+
+class Reporter:
+    """For RPCs that are not a `Call`, which reports itself."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+
+    @contextlib.asynccontextmanager
+    async def reporting(self, rpc: str, context: Context, op: str = "none") -> AsyncIterator[None]:
+        try:
+            yield
+        except Exception as error:
+            await self.refuse(rpc, op, as_failure(error), context)
+        self._metrics.count(rpc, op, None)
+
+    async def refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
+        self._metrics.count(rpc, op, error)
+        log_request(new_request_id(), error, rpc=rpc, op=op, peer=context.peer())
+        await context.abort_with_status(errors.to_status(error))
