@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import signal
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,7 @@ import typer
 from ..protos.addresses import unix_path
 from ..server import Settings, StartupError, running
 from ..server.kernels import DeviceLost
+from ..server.logs import start_logging
 
 _log = logging.getLogger("lossd")
 
@@ -24,6 +26,17 @@ class LogLevel(enum.StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
+
+
+class LogFormat(enum.StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+def _seconds(text: str) -> float:
+    if not 0 <= float(text) <= 10**6:
+        raise typer.BadParameter(f"{text!r} is not a number of seconds from 0 to a million.")
+    return float(text)
 
 
 def _device(text: str) -> str:
@@ -48,9 +61,15 @@ def _option(name: str, doc: str, **details: Any) -> Any:
     return typer.Option(f"--{name}", envvar=f"LOSSD_{name.upper().replace('-', '_')}", help=doc, **details)
 
 
+def _file(name: str, doc: str) -> Any:
+    return _option(name, doc, metavar="FILE", readable=False, rich_help_panel="Security")
+
+
 def serve(
     listen: Annotated[str, _option("listen", "HOST:PORT or unix:PATH.")] = Settings.listen,
-    metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus, or 'off'.")] = str(Settings.metrics),
+    metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus and probes, or 'off'.")] = str(
+        Settings.metrics
+    ),
     device: Annotated[
         str, _option("device", "auto, cpu, cuda or cuda:N.", parser=_device, metavar="DEVICE")
     ] = Settings.device,
@@ -78,24 +97,63 @@ def serve(
         ),
     ] = None,
     drain_seconds: Annotated[
-        float, _option("drain-seconds", "How long calls may go on after SIGTERM.", min=0)
+        float, _option("drain-seconds", "How long calls may go on after SIGTERM.", parser=_seconds, metavar="SECONDS")
     ] = Settings.drain_seconds,
+    connection_seconds: Annotated[
+        float,
+        _option(
+            "connection-seconds",
+            "How often clients are asked to reconnect, and so to find new replicas; 0 for never.",
+            parser=_seconds,
+            metavar="SECONDS",
+        ),
+    ] = Settings.connection_seconds,
+    tls_cert: Annotated[Path | None, _file("tls-cert", "The server's certificate chain, in PEM.")] = None,
+    tls_key: Annotated[Path | None, _file("tls-key", "The certificate's key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _file("tls-client-ca", "Require client certificates that these authorities signed.")
+    ] = None,
+    token_file: Annotated[
+        Path | None, _file("token-file", "Require one of these tokens, one a line. Or set LOSSD_TOKEN to one.")
+    ] = None,
+    insecure: Annotated[
+        bool,
+        _option("insecure", "Listen beyond loopback even without TLS or authentication.", rich_help_panel="Security"),
+    ] = False,
     log_level: Annotated[
         LogLevel, _option("log-level", "The least that is logged.", case_sensitive=False)
     ] = LogLevel.INFO,
+    log_format: Annotated[
+        LogFormat, _option("log-format", "The form of the log's lines.", case_sensitive=False)
+    ] = LogFormat.TEXT,
     private_to: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a server. Once it is ready it prints its addresses, as a line of JSON."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    _log.setLevel(log_level.upper())
+    start_logging(log_level, as_json=log_format is LogFormat.JSON)
     exported = None if metrics.strip().lower() == "off" else metrics
     limits = {"threads": threads, "memory_limit": memory_limit, "device_memory_limit": device_memory_limit}
-    settings = Settings(listen, exported, device, drain_seconds=drain_seconds, **{k: v for k, v in limits.items() if v})
+    settings = Settings(
+        listen,
+        exported,
+        device,
+        drain_seconds=drain_seconds,
+        connection_seconds=connection_seconds,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
+        tls_client_ca=tls_client_ca,
+        token_file=token_file,
+        token=os.environ.get("LOSSD_TOKEN", "").strip(),
+        insecure=insecure,
+        **{k: v for k, v in limits.items() if v},
+    )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
     try:
         asyncio.run(_serve(settings, private_to))
     except (StartupError, DeviceLost) as error:
-        typer.echo(f"lossd: {error}", err=True)
+        if log_format is LogFormat.JSON:
+            _log.error("%s", error)
+        else:
+            typer.echo(f"lossd: {error}", err=True)
         raise typer.Exit(1) from None
     if private_to and (path := unix_path(listen)):
         with contextlib.suppress(OSError):

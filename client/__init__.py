@@ -11,14 +11,17 @@ from ..protos.errors import (
     LossdError,
     Overloaded,
     TooLarge,
+    Unauthenticated,
     Unavailable,
 )
 from ..protos.tensors import Spec
 from ._client import Client, connect
+from ._credentials import TLS
 from ._private import PrivateServer
 from ._results import Results
 
 __all__ = [
+    "TLS",
     "Cancelled",
     "Client",
     "DeadlineExceeded",
@@ -29,6 +32,7 @@ __all__ = [
     "Results",
     "Spec",
     "TooLarge",
+    "Unauthenticated",
     "Unavailable",
     "connect",
 ]

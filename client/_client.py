@@ -3,24 +3,27 @@
 import numbers
 import os
 import queue
-import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
 import grpc
 
-from ..protos import errors
 from ..protos import lossd_pb2 as pb
+from ..protos.addresses import unix_path
 from ..protos.errors import Cancelled, InvalidArgument, LossdError, quoted
+from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.tensors import Array, Spec
 from ._calls import Calls
+from ._credentials import TLS, Credentials, File, chosen_tls, variable
 from ._exchange import Exchange, Outcome
 from ._future import CallFuture
 from ._private import PrivateServer
 from ._results import Results
-from ._timers import DeliveryThread, later
+from ._route import Route, split_addresses
+from ._rpcs import Rpc
+from ._timers import DeliveryThread
 from ._transport import Transport
 
 _LONGEST_TIMEOUT = 1e8  # three years, which gRPC can still express
@@ -29,35 +32,53 @@ _LONGEST_TIMEOUT = 1e8  # three years, which gRPC can still express
 _inherited: set[Transport] = set()
 
 
-def connect(address: str | None = None, *, timeout: float = 300.0) -> "Client":
+def connect(
+    address: str | Sequence[str] | None = None,
+    *,
+    timeout: float = 300.0,
+    patience: float | None = None,
+    tls: TLS | bool | None = None,
+    token: str | None = None,
+    token_file: File | None = None,
+) -> "Client":
     """A client of the server at HOST:PORT or unix:PATH. It connects when it is first used.
 
+    Calls are spread over the replicas of a list, or of a name with several addresses.
     Without an address it uses LOSSD_ADDRESS, or else starts a private server, which ends with the client.
-    `timeout` is the seconds that a call may take unless it is given its own.
+
+    `timeout` is the seconds that a call may take unless it is given its own. Of those it spends at most `patience`
+    on trying again while no server can be reached: by default 30, but 1 until a server has first answered.
+
+    `tls` defaults to LOSSD_TLS_CA, LOSSD_TLS_CLIENT_CERT, LOSSD_TLS_CLIENT_KEY and LOSSD_TLS_SERVER_NAME, and the
+    token to LOSSD_TOKEN_FILE or else LOSSD_TOKEN. `tls=False` and `token=""` turn them off.
     """
-    timeout = _checked(timeout)
+    timeout, patience = _checked(timeout), None if patience is None else _checked(patience, "patience")
     if address is None:
-        address = os.environ.get("LOSSD_ADDRESS", "").strip() or None
+        address = variable("LOSSD_ADDRESS")
     if address is None:
         server = PrivateServer()
-        return Client(server.address, timeout, server)
-    if not isinstance(address, str) or re.fullmatch(r"|unix:|https?://.*", address.strip().lower()):
-        raise InvalidArgument(f"the address must be a string, HOST:PORT or unix:PATH; got {quoted(address)}.")
-    return Client(address, timeout)
+        return Client(Route([server.address], Credentials(), patience=0), timeout, server)  # nothing would restart it
+    try:
+        addresses = split_addresses(address)
+        credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
+        route = Route(addresses, credentials, patience)
+    except ValueError as error:
+        raise InvalidArgument(str(error)) from None
+    return Client(route, timeout)
 
 
-def _checked(timeout: object) -> float:
-    if not isinstance(timeout, numbers.Real) or timeout != timeout:
-        raise InvalidArgument(f"timeout must be a number of seconds; got {quoted(timeout)}.")
-    return min(max(float(timeout), 0.0), _LONGEST_TIMEOUT)
+def _checked(seconds: object, name: str = "timeout") -> float:
+    if not isinstance(seconds, numbers.Real) or seconds != seconds:
+        raise InvalidArgument(f"{name} must be a number of seconds; got {quoted(seconds)}.")
+    return min(max(float(seconds), 0.0), _LONGEST_TIMEOUT)
 
 
 class _Link:
     """What the two forms of a client share."""
 
-    def __init__(self, address: str, timeout: float, server: PrivateServer | None) -> None:
+    def __init__(self, route: Route, timeout: float, server: PrivateServer | None) -> None:
         self._timeout, self._server = timeout, server
-        self._transport = Transport(address, server)
+        self._transport = Transport(route, server)
         self._declarations: dict[str, dict[str, str | None]] = {}
         self._closed = False
 
@@ -66,7 +87,7 @@ class _Link:
             raise Cancelled("the client is closed.")
         if self._transport.pid != os.getpid():
             _inherited.add(self._transport)
-            self._transport = Transport(self._transport.address, self._server)
+            self._transport = Transport(self._transport.route, self._server)
         return self._transport
 
     def seconds(self, timeout: float | None) -> float:
@@ -80,10 +101,11 @@ class _Link:
             }
         return self._declarations
 
+    def rpc(self, stub: Callable[[grpc.Channel], Any], timeout: float | None, *, large: bool = False) -> Rpc:
+        return Rpc(self.transport(), stub, self.seconds(timeout), large=large)
+
     def ask(self, rpc: str, request: Any, timeout: float | None) -> Any:
-        """A unary call that needs no other thread, so that even a future's callback can wait for it."""
-        transport = self.transport()
-        return transport.invoke(getattr(transport.stub, rpc), request, self.seconds(timeout))
+        return self.rpc(LossServiceStub, timeout).run(lambda stub, **options: getattr(stub, rpc)(request, **options))
 
     def close(self) -> None:
         self._closed = True
@@ -124,32 +146,21 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         future: CallFuture[Any] = CallFuture()
 
-        def deliver() -> None:
-            try:
-                future.settle(read(call.result()))
-            except grpc.RpcError as error:
-                future.settle(errors.from_rpc(error, transport.address))
-            except grpc.FutureCancelledError:
-                future.settle(Cancelled("the call was cancelled."))
-
         try:
-            transport = self._link.transport()
-            call = transport.invoke(getattr(transport.stub, rpc).future, request(), self._link.seconds(timeout))
+            message, call = request(), self._link.rpc(LossServiceStub, timeout)
         except LossdError as error:
             future.settle(error)
         else:
-            # The caller's callbacks must not hold up gRPC's thread, which serves the whole connection.
-            call.add_done_callback(lambda _: later(0, deliver))
-            future.on_cancel(call.cancel)
+            call.start(lambda stub, **options: getattr(stub, rpc).future(message, **options), read, future)
         return future
 
 
 class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
     """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
 
-    def __init__(self, address: str, timeout: float, server: PrivateServer | None = None) -> None:
-        self.address = address
-        self._link = _Link(address, timeout, server)
+    def __init__(self, route: Route, timeout: float, server: PrivateServer | None = None) -> None:
+        self.address = route.name
+        self._link = _Link(route, timeout, server)
         self.futures = Futures(self._link)
 
     def close(self) -> None:

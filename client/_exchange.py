@@ -1,6 +1,6 @@
-"""One call with tensors: stage them, send, send again if the server asks, and collect the results."""
+"""One call with tensors: stage them, send, send again if the server asks or goes, and collect the results."""
 
-import random
+import copy
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -16,19 +16,19 @@ from ..protos.tensors import Array
 from ._arrays import copy_into, little_endian_bytes
 from ._headers import result_slots
 from ._results import Results
+from ._retries import Retries
 from ._stream import Stream
 from ._timers import later
 from ._transport import Transport
 
 Outcome = Results[Array] | LossdError
 
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.005, 0.5
-
-_jitter = random.SystemRandom()  # leaves a training script's seeded sequence alone
-
 
 class Exchange:
     """`deliver` gets the outcome once, on any thread."""
+
+    _retries: Retries | None = None  # from the first failure on
+    _originals: list[Array] | None = None  # the inputs, if regions hold some and the caller still does
 
     def __init__(self, transport: Transport, header: bytes, timeout: float, deliver: Callable[[Outcome], None]) -> None:
         self._transport, self._timeout, self._deliver = transport, timeout, deliver
@@ -39,8 +39,6 @@ class Exchange:
         self._regions: dict[int, tuple[Array, Block]] = {}
         self._sent: tuple[Stream, int] | None = None  # while the server may be working on it
         self._reply: Outcome | list[int] | None = None
-        self._refusal: Overloaded | None = None
-        self._backoff = _FIRST_BACKOFF_SECONDS
         self._done = False
 
     def start(self, arrays: Iterable[Array], *, copy: bool) -> None:
@@ -65,7 +63,7 @@ class Exchange:
                 self._chunked.append(copy_into(self._allocate(array.nbytes), array) if copy else array)
         self._frame["data"] = data
         if self._regions:
-            self._frame["regions"] = regions
+            self._frame["regions"], self._originals = regions, None if copy else arrays
 
     def _allocate(self, nbytes: int) -> Array:
         try:
@@ -97,7 +95,7 @@ class Exchange:
             except LossdError as error:
                 failure = error
         if failure:
-            self.fail(failure)
+            self.on_lost(copy.copy(failure))
 
     def on_frame(self, frame: pb.ReplyFrame) -> list[Array]:
         header = frame.header
@@ -129,12 +127,40 @@ class Exchange:
                 self._offer_room(reply)
         if isinstance(reply, list):
             self._send()
-        elif isinstance(reply, Overloaded):
-            self._refusal = reply
-            later(self._backoff * _jitter.uniform(0.5, 1.5), self._send)
-            self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
+        elif isinstance(reply, LossdError):
+            self._retry(reply)
         elif reply is not None:
             self._settle(reply)
+
+    def on_lost(self, error: LossdError) -> None:
+        with self._lock:
+            self._reply = self._sent = None
+            self._spoil_regions()
+        self._retry(error)
+
+    def _retry(self, error: LossdError) -> None:
+        self._retries = self._retries or Retries(self._transport.route)
+        pause = self._retries.pause_after(error)
+        # A full server has touched nothing. Any other may have written results over the inputs in its regions.
+        if pause is not None and (isinstance(error, Overloaded) or self._leave_shared_memory()):
+            later(pause, self._send)
+        else:
+            self._settle(error)
+
+    def _leave_shared_memory(self) -> bool:
+        """Let the stream carry the tensors. False if regions held the only copy."""
+        with self._lock:
+            if "regions" in self._frame:
+                if self._originals is None:
+                    return False
+                self._chunked = [array for array in self._originals if array.nbytes >= LARGE_BYTES]
+            self._frame = {name: value for name, value in self._frame.items() if name in ("header", "data")}
+            self._regions = {}
+            return True
+
+    def _spoil_regions(self) -> None:
+        for _, block in self._regions.values():
+            block.reusable = False  # the server may still write to it
 
     def _offer_room(self, room: list[int]) -> None:
         session = self._transport.session(self._timeout, verify=True)
@@ -144,10 +170,10 @@ class Exchange:
         self._frame["result_regions"] = [self._take_region(size) if size and usable else 0 for size in room]
 
     def expire(self) -> None:
-        if self._refusal:
-            self.fail(Overloaded(f"after trying for {self._timeout:g} s, {self._refusal}"))
-        else:
-            self.fail(DeadlineExceeded(f"no answer from {self._transport.address} within {self._timeout:g} s."))
+        sent = self._sent
+        late = DeadlineExceeded(f"no answer from {self._transport.address} within {self._timeout:g} s.")
+        cause = self._retries and self._retries.cause_of_delay(self._timeout)
+        self.fail(cause or late.identified(sent and f"{self._transport.name}-{sent[1]}"))
 
     def fail(self, error: LossdError) -> None:
         self._settle(error)
@@ -159,8 +185,7 @@ class Exchange:
             self._done = True
             if self._sent:
                 self._sent[0].cancel(self._sent[1])
-                for _, block in self._regions.values():
-                    block.reusable = False  # the server may still write to it
-            self._frame, self._chunked, self._regions, self._reply = {}, [], {}, None
+                self._spoil_regions()
+            self._frame, self._chunked, self._regions, self._reply, self._originals = {}, [], {}, None, None
         self._transport.forget(self)
         self._deliver(outcome)

@@ -16,13 +16,14 @@ from ..protos.errors import Unavailable
 _log = logging.getLogger("lossd.server")
 
 _LONGEST_TEMP_FOLDER = 75  # a socket's whole path has room for about 100 bytes
+_NOT_INHERITED = "LOSSD_TLS_", "LOSSD_TOKEN", "LOSSD_INSECURE", "LOSSD_LOG_FORMAT"
 
 
 class PrivateServer:
     """A ready server on a Unix socket that only this user can reach. It ends with this object or process.
 
-    It takes its settings from the LOSSD_* variables, apart from its addresses. With `metrics` it exports
-    them on a free loopback port, `metrics_address`. Its log goes to the logger "lossd.server".
+    It takes its settings from the LOSSD_* variables, apart from its addresses and security. With `metrics` it
+    exports them on a free loopback port, `metrics_address`. Its log goes to the logger "lossd.server".
     """
 
     def __init__(self, *, metrics: bool = False) -> None:
@@ -42,6 +43,7 @@ class PrivateServer:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            env={name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)},
             text=True,
             errors="replace",
             start_new_session=True,  # Ctrl-C in a notebook or a debugger must not end it

@@ -1,6 +1,7 @@
 """One Stream RPC, with the threads that write and read it."""
 
 import contextlib
+import copy
 import queue
 import threading
 import time
@@ -9,11 +10,12 @@ from typing import Protocol
 
 import grpc
 
-from ..protos import errors, framing
+from ..protos import framing
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import LossdError, Unavailable
 from ..protos.tensors import Array
 from ._forks import OpenRpc
+from ._route import Route
 from ._timers import DeliveryThread
 
 _METHOD = "/lossd.v1.LossService/Stream"
@@ -32,14 +34,15 @@ class Receiver(Protocol):
     def on_reply(self) -> None:
         """The reply is whole."""
 
-    def fail(self, error: LossdError) -> None: ...
+    def on_lost(self, error: LossdError) -> None:
+        """The stream has ended without the reply."""
 
 
 class Stream:
     """Takes calls for a second, and ends once those are answered."""
 
-    def __init__(self, channel: grpc.Channel, address: str) -> None:
-        self._address = address
+    def __init__(self, channel: grpc.Channel, route: Route, metadata: tuple[tuple[str, str], ...]) -> None:
+        self._route = route
         self._lock = threading.Lock()
         self._retires = time.monotonic() + _LIFETIME_SECONDS
         self._calls: dict[int, Receiver] = {}
@@ -50,7 +53,7 @@ class Stream:
         open_stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
         rpc = OpenRpc(self._retire_if_idle)
         try:
-            replies = open_stream(self._messages())
+            replies = open_stream(self._messages(), metadata=metadata)
             DeliveryThread(target=self._read, args=[replies, rpc], name="lossd-reader", daemon=True).start()
         except BaseException:
             rpc.close()
@@ -118,20 +121,21 @@ class Stream:
             return self._failure is not None
 
     def _read(self, replies: Iterator[bytes], rpc: OpenRpc) -> None:
-        failure: LossdError = Unavailable(f"lossd at {self._address} ended the stream.")
+        failure: LossdError = Unavailable(f"lossd at {self._route.name} ended the stream.")
         try:
             for message in replies:
+                self._route.reached = True
                 self._receive(message)
         except grpc.RpcError as error:
-            failure = errors.from_rpc(error, self._address)
+            failure = self._route.explain(error)
         except Exception as error:
-            failure = LossdError(f"the reply from {self._address} could not be read: {error!r}")
+            failure = LossdError(f"the reply from {self._route.name} could not be read: {error!r}")
         rpc.close()
         with self._lock:
             self._failure, calls, self._calls = failure, self._calls, {}
         self._assemblies.clear()
         for call in list(calls.values()):
-            call.fail(type(failure)(*failure.args))
+            call.on_lost(copy.copy(failure))
 
     def _receive(self, message: bytes) -> None:
         envelope, chunk_id, chunk = framing.parse(pb.StreamResponse, message)

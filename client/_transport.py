@@ -1,8 +1,9 @@
-"""A process's connections to one server, and the calls in flight on them."""
+"""A process's connections to its server or replicas, and the calls in flight on them."""
 
 import itertools
 import math
 import os
+import secrets
 import threading
 import time
 import weakref
@@ -11,26 +12,17 @@ from typing import Any, Protocol
 
 import grpc
 
-from ..protos.addresses import grpc_target, unix_path
-from ..protos.errors import Cancelled, DeadlineExceeded, LossdError, from_rpc
-from ..protos.lossd_pb2_grpc import LossServiceStub
+from ..protos.addresses import CALLER, unix_path
+from ..protos.errors import Cancelled, LossdError, Unavailable
 from ..protos.pool import Pool, private_block
-from ._forks import OpenRpc, check_usable
+from ._forks import check_usable
 from ._regions import Session
+from ._route import Route
 from ._stream import Stream
 from ._timers import later
 
-_GRPC_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or the two channels would share one connection
-    ("grpc.enable_retries", 0),  # the SDK retries by itself
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
 _SESSION_RETRY_SECONDS = 1.0
+_LOOK_UP_SECONDS = 30.0
 
 
 class Pending(Protocol):
@@ -44,14 +36,17 @@ class Pending(Protocol):
 class Transport:
     """Large calls have a connection of their own, so that small ones do not wait behind their bytes."""
 
-    def __init__(self, address: str, server: object = None) -> None:
+    def __init__(self, route: Route, server: object = None) -> None:
         check_usable()
-        self.address, self.pid = address, os.getpid()
+        self.route, self.address, self.pid = route, route.name, os.getpid()
+        self.name = secrets.token_hex(6)  # by which servers know this caller; the start of its request ids
         self._server = server  # a private one lives as long as any call to it
-        self._path = unix_path(address)
-        self._channels = [grpc.insecure_channel(grpc_target(address), _GRPC_OPTIONS) for _ in range(2)]
+        self._path = unix_path(route.addresses[0])
+        self._channels: list[grpc.Channel] = []
+        self._stubs: dict[tuple[object, bool], Any] = {}
+        self._target, self._next_look_up = "", 0.0
+        self._opened_with: object = None
         self._streams: list[Stream | None] = [None, None]
-        self.stub = LossServiceStub(self._channels[0])
         self.pool = Pool(private_block, later)
         self.ids = itertools.count(1)
 
@@ -67,8 +62,38 @@ class Transport:
             self.check_open()
             stream = self._streams[large]
             if stream is None or stream.is_retired():
-                stream = self._streams[large] = Stream(self._channels[large], self.address)
+                stream = self._streams[large] = Stream(self._channel(large), self.route, self.metadata())
             return stream
+
+    def stub(self, kind: Callable[[grpc.Channel], Any], *, large: bool) -> Any:
+        with self._lock:
+            self.check_open()
+            channel = self._channel(large)
+            if (kind, large) not in self._stubs:
+                self._stubs[kind, large] = kind(channel)
+            return self._stubs[kind, large]
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """What every RPC carries."""
+        return (CALLER, self.name), *self.route.credentials.metadata()
+
+    def _channel(self, large: bool) -> grpc.Channel:
+        """A channel keeps its target and certificates, so others need a new one. The old one ends with its RPCs."""
+        if not self._target:
+            self._look_up()
+        elif len(self.route.addresses) > 1 and time.monotonic() > self._next_look_up:
+            self._next_look_up = math.inf
+            threading.Thread(target=self._look_up, name="lossd-resolver", daemon=True).start()
+        if not self._target:
+            raise Unavailable(f"cannot reach lossd at {self.address}: none of the names has an address.")
+        wanted = self._target, self.route.credentials.for_channels()
+        if wanted != self._opened_with:
+            self._channels, self._stubs, self._opened_with = [self.route.open(*wanted) for _ in range(2)], {}, wanted
+        return self._channels[large]
+
+    def _look_up(self) -> None:
+        self._target = self.route.target() or self._target
+        self._next_look_up = time.monotonic() + _LOOK_UP_SECONDS
 
     def session(self, seconds_left: float, *, verify: bool) -> Session | None:
         """None where there is no shared memory. Without `verify` its server may have gone."""
@@ -83,25 +108,6 @@ class Transport:
                 except OSError:
                     self._next_session = time.monotonic() + _SESSION_RETRY_SECONDS
             return self._session
-
-    def invoke(self, method: Callable[..., Any], request: object, seconds: float) -> Any:
-        """Call one of `stub`'s methods, with its errors translated."""
-        if seconds <= 0:
-            raise DeadlineExceeded("the call's timeout left it no time.")
-        rpc, reply = OpenRpc(), None
-        try:
-            reply = method(request, timeout=seconds)
-        except grpc.RpcError as error:
-            raise from_rpc(error, self.address) from None
-        except ValueError:  # how gRPC says that another thread has closed the channel
-            self.check_open()
-            raise
-        finally:
-            if isinstance(reply, grpc.Future):
-                reply.add_done_callback(lambda _: rpc.close())
-            else:
-                rpc.close()
-        return reply
 
     def check_open(self) -> None:
         if self._closed:

@@ -1,6 +1,6 @@
 """The exception tree, and its only translation to and from gRPC status."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import grpc
 from google.protobuf.any_pb2 import Any
@@ -19,6 +19,16 @@ class LossdError(Exception):
 
     code: ClassVar[grpc.StatusCode] = grpc.StatusCode.INTERNAL
     reason: ClassVar[str] = "INTERNAL"
+
+    request_id: str | None = None
+    """Finds the call in the server's log. None if the call did not get that far."""
+
+    def identified(self, request_id: str | None) -> Self:
+        """With the id, which a traceback then shows."""
+        if request_id:
+            self.request_id = request_id
+            self.add_note(f"request id: {request_id}")
+        return self
 
 
 class InvalidArgument(LossdError, ValueError):
@@ -57,9 +67,17 @@ class Unavailable(LossdError, ConnectionError):
     code, reason = grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE"
 
 
+class Unauthenticated(LossdError, PermissionError):
+    """The call has no token, or one that the server does not accept."""
+
+    code, reason = grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED"
+
+
 _BY_REASON = {kind.reason: kind for kind in LossdError.__subclasses__()}
 # Without a reason, RESOURCE_EXHAUSTED is gRPC's own refusal of an oversized message.
 _BY_CODE = {kind.code: kind for kind in LossdError.__subclasses__() if kind is not Overloaded}
+# And CANCELLED is its word for an RPC that arrived as the server began to stop.
+_BY_CODE[grpc.StatusCode.CANCELLED] = Unavailable
 
 
 def quoted(value: object) -> str:
@@ -69,26 +87,33 @@ def quoted(value: object) -> str:
 
 
 def to_frame(error: LossdError) -> pb.Error:
-    return pb.Error(code=error.code.value[0], reason=error.reason, message=str(error))
+    return pb.Error(code=error.code.value[0], reason=error.reason, message=str(error), request_id=error.request_id)
 
 
 def from_frame(error: pb.Error) -> LossdError:
-    return _BY_REASON.get(error.reason, LossdError)(error.message)
+    return _BY_REASON.get(error.reason, LossdError)(error.message).identified(error.request_id)
 
 
 def to_status(error: LossdError) -> grpc.Status:
     message = str(error)
     if len(message) > _LONGEST_STATUS:
         message = f"{message[:_LONGEST_STATUS]}..."
-    detail = Any()
-    detail.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="lossd"))
+    why, which = Any(), Any()
+    why.Pack(error_details_pb2.ErrorInfo(reason=error.reason, domain="lossd"))
+    which.Pack(error_details_pb2.RequestInfo(request_id=error.request_id))
     status: grpc.Status = rpc_status.to_status(
-        status_pb2.Status(code=error.code.value[0], message=message, details=[detail])
+        status_pb2.Status(code=error.code.value[0], message=message, details=[why, which])
     )
     return status
 
 
 def from_rpc(error: grpc.RpcError, address: str) -> LossdError:
-    """The failure of a whole RPC, which admission never causes for the RPCs that the SDK makes."""
-    kind, message = _BY_CODE.get(error.code(), LossdError), error.details()
+    """The failure of a whole RPC, as the server gave it or else as gRPC did."""
+    why, which, message = error_details_pb2.ErrorInfo(), error_details_pb2.RequestInfo(), error.details()
+    trailers = {each.key: each.value for each in error.trailing_metadata() or ()}
+    for detail in status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b"")).details:
+        detail.Unpack(why) or detail.Unpack(which)
+    if why.domain == "lossd":
+        return _BY_REASON.get(why.reason, LossdError)(message).identified(which.request_id)
+    kind = _BY_CODE.get(error.code(), LossdError)
     return kind(f"cannot reach lossd at {address}: {message}" if kind is Unavailable else message)

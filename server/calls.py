@@ -18,7 +18,9 @@ from ..protos.pool import Pool
 from ..protos.tensors import Array, Slot, Spec
 from .admission import Budget
 from .batches import as_failure
+from .callers import Share
 from .kernels import Backend
+from .logs import log_request
 from .metrics import Metrics
 from .plans import Plan, judge
 from .scheduler import Job, Scheduler
@@ -33,7 +35,7 @@ class Engine:
 
     backend: Backend
     scheduler: Scheduler
-    budget: Budget
+    budget: Budget | Share
     pool: Pool
     metrics: Metrics
     device_budget: Budget | None
@@ -101,6 +103,11 @@ class Call(abc.ABC):
             self._engine.scheduler.cancel(self._job, self.error)
         elif not self._checking:
             self._answer_once()
+
+    def log(self, request_id: str, peer: str) -> None:
+        """Call this before an error is sent, which then carries the id."""
+        seconds = round(time.monotonic() - self._arrived, 6)
+        log_request(request_id, self.error, rpc=self._verdict.rpc, op=self._verdict.op, peer=peer, seconds=seconds)
 
     def close(self) -> None:
         metrics, verdict = self._engine.metrics, self._verdict

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
+import math
 import os
 import warnings
 from collections.abc import AsyncIterator, Callable
@@ -16,6 +18,7 @@ from ..protos import sharing
 from ..protos.addresses import unix_path
 from ..protos.pool import Pool, private_block
 from .admission import Budget, in_units
+from .callers import Shares
 from .calls import Engine
 from .devices import open_device
 from .kernels import DeviceLost
@@ -23,6 +26,7 @@ from .listeners import export_metrics, listen
 from .metrics import Metrics
 from .regions import Regions
 from .scheduler import Scheduler
+from .security import Security
 from .service import SERVICE, LossService
 from .settings import Settings
 
@@ -35,8 +39,16 @@ _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
     ("grpc.http2.max_ping_strikes", 0),  # callers may ping as often as they like during a long call
-    ("grpc.keepalive_time_ms", 30_000),  # frees the memory of callers that vanished
+    ("grpc.keepalive_time_ms", 10_000),  # frees the memory of callers that vanished
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.max_concurrent_streams", 256),  # on one connection; further RPCs wait in the caller
 ]
+
+
+def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
+    if unix_path(settings.listen) or not settings.connection_seconds:
+        return _GRPC_OPTIONS
+    return [*_GRPC_OPTIONS, ("grpc.max_connection_age_ms", math.ceil(1000 * settings.connection_seconds))]
 
 
 class Addresses(NamedTuple):
@@ -61,16 +73,18 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     }
     metrics = Metrics(gauges)
 
-    server, service, status = (
-        grpc.aio.server(options=_GRPC_OPTIONS),
-        LossService(regions, metrics),
-        health.aio.HealthServicer(),
-    )
+    service, status = LossService(regions, metrics, Shares(budget)), health.aio.HealthServicer()
+    security = Security(settings, functools.partial(service.refuse, "unknown", "unknown"))
+    server = grpc.aio.server(interceptors=security.interceptors, options=_grpc_options(settings))
     server.add_generic_rpc_handlers([service.handler()])
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
+    serving = False
+
     async def report(state: int) -> None:
+        nonlocal serving
+        serving = state == health_pb2.HealthCheckResponse.SERVING
         for name in health.OVERALL_HEALTH, SERVICE.full_name:
             await status.set(name, state)
 
@@ -79,8 +93,9 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         loop.call_soon_threadsafe(leave)
 
     async with contextlib.AsyncExitStack() as stack:
-        address = listen(server, settings.listen)
-        exported = stack.enter_context(export_metrics(metrics, settings.metrics)) if settings.metrics else None
+        address = listen(server, settings.listen, security.credentials)
+        stack.callback(asyncio.create_task(security.follow_files()).cancel)
+        exported = settings.metrics and stack.enter_context(export_metrics(metrics, settings.metrics, lambda: serving))
         if (path := unix_path(address)) and hasattr(os, "memfd_create"):
             await stack.enter_async_context(regions.serve(sharing.socket_beside(path)))
         await report(health_pb2.HealthCheckResponse.NOT_SERVING)
@@ -94,7 +109,7 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         service.open(Engine(backend, scheduler, budget, Pool(private_block, loop.call_later), metrics, device_budget))
         await report(health_pb2.HealthCheckResponse.SERVING)
         _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))
-        yield Addresses(address, exported)
+        yield Addresses(address, exported or None)
 
         _log.info("draining for up to %g seconds", settings.drain_seconds)
         await report(health_pb2.HealthCheckResponse.NOT_SERVING)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import grpc
@@ -12,8 +13,10 @@ from ..protos import lossd_pb2 as pb
 from ..protos.attributes import encode_attributes
 from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError
 from ..protos.tensors import decode_tensor, encode_specs, encode_tensor
+from .callers import Caller, Shares, new_request_id
 from .calls import Call, Engine
 from .catalogue import describe_ops
+from .logs import log_request, logs_every_request
 from .metrics import Metrics
 from .ops.declaration import GRAD_OUTPUT
 from .plans import op_label
@@ -29,19 +32,22 @@ SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 class _UnaryCall(Call):
     copies = 4  # between gRPC's buffers, protobuf's and ours
 
-    def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
+    def __init__(self, engine: Engine, header: bytes, timeout: float | None, peer: str) -> None:
         super().__init__(engine, header, timeout)
+        self._peer = peer
         self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def answer(self) -> None:
+        if self.error or logs_every_request():
+            self.log(new_request_id(), self._peer)
         self.answered.set_result(None)
 
 
 class LossService:
     """Calls that come before `open` wait for it, so that none sees a server that is still warming up."""
 
-    def __init__(self, regions: Regions, metrics: Metrics) -> None:
-        self._regions, self._metrics = regions, metrics
+    def __init__(self, regions: Regions, metrics: Metrics, shares: Shares) -> None:
+        self._regions, self._metrics, self._shares = regions, metrics, shares
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
 
     def open(self, engine: Engine) -> None:
@@ -56,7 +62,7 @@ class LossService:
                     request = kind.FromString(message)
                 except DecodeError:  # for which gRPC would say UNKNOWN, and log a traceback
                     error = InvalidArgument(f"the request is not a valid {kind.__name__}.")
-                    await self._refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
+                    await self.refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
                 return await method(request, context)
 
             return grpc.unary_unary_rpc_method_handler(serve, None, lambda reply: reply.SerializeToString())
@@ -108,13 +114,14 @@ class LossService:
         context: Context,
     ) -> None:
         """Run a unary call, and put each result in its field of the response."""
-        engine = await asyncio.shield(self._engine)
+        caller = Caller.of(context)
+        engine = replace(await asyncio.shield(self._engine), budget=self._shares.of(caller))
         tensors = []
         for name, tensor in sorted(inputs, key=lambda entry: entry[0]):
             header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
             tensors.append(tensor)
         as_values = any(tensor.values for tensor in tensors)
-        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining())
+        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining(), caller.peer)
         try:
             plan = call.check()
             call.admit(plan.input_bytes + plan.result_bytes)
@@ -146,7 +153,7 @@ class LossService:
         try:
             outputs = encode_specs(check(header).results)
         except InvalidArgument as error:
-            await self._refuse("InferShape", op_label(request.op), error, context)
+            await self.refuse("InferShape", op_label(request.op), error, context)
         self._metrics.count("InferShape", op_label(request.op), None)
         return pb.InferShapeResponse(outputs=outputs)
 
@@ -156,10 +163,11 @@ class LossService:
 
     async def _stream(self, requests: object, context: Context) -> None:
         try:
-            await Stream(await asyncio.shield(self._engine), self._regions, context).serve()
-        except InvalidArgument as error:
-            await self._refuse("Stream", "unknown", error, context)
+            await Stream(await asyncio.shield(self._engine), self._regions, self._shares, context).serve()
+        except LossdError as error:
+            await self.refuse("Stream", "unknown", error, context)
 
-    async def _refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
+    async def refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
         self._metrics.count(rpc, op, error)
+        log_request(new_request_id(), error, rpc=rpc, op=op, peer=context.peer())
         await context.abort_with_status(errors.to_status(error))

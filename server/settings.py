@@ -29,3 +29,10 @@ class Settings:
     memory_limit: int = field(default_factory=half_the_memory)
     device_memory_limit: int | None = None  # None is most of what is free at the start
     drain_seconds: float = 25.0
+    connection_seconds: float = 30.0  # gRPC's clients look for new replicas only when they reconnect
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    token_file: Path | None = None  # outranks `token`
+    token: str | None = field(default=None, repr=False)
+    insecure: bool = False

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
@@ -10,14 +10,18 @@ import numpy as np
 
 from ..protos import errors, framing
 from ..protos import lossd_pb2 as pb
-from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument
+from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, Unavailable
 from ..protos.framing import LARGE_BYTES
 from ..protos.tensors import Array
+from .callers import Caller, Shares, new_request_id
 from .calls import Call, Engine
+from .logs import logs_every_request
 from .placement import Placement, Tensors
 from .regions import Regions
 
 _MOST_UNSENT_REPLIES = 4096  # before the stream stops reading from a caller that does not
+_MOST_FRAMES = 2**16  # in one message, which is handled without a pause
+_STALL_SECONDS = 3.0
 
 
 @dataclass(slots=True)
@@ -65,6 +69,9 @@ class _StreamCall(Call):
             tensors = self._end_upload(self._upload)
             self.start(tensors.inputs, tensors.results, tensors.exposed)
 
+    def awaits_chunks(self) -> bool:
+        return self._upload is not None
+
     def starve(self) -> None:
         """No more chunks will come."""
         if self._upload:
@@ -79,6 +86,8 @@ class _StreamCall(Call):
     def answer(self) -> None:
         if self._upload:
             self._end_upload(self._upload)
+        if self.error or self._stream.verbose:
+            self.log(f"{self._stream.name}-{self.id}", self._stream.peer)
         if self.error:
             self._stream.send(self, {"id": self.id, "error": errors.to_frame(self.error)})
             return
@@ -98,15 +107,46 @@ class _StreamCall(Call):
 
 
 class Stream:
-    def __init__(self, engine: Engine, regions: Regions, context: "grpc.aio.ServicerContext[Any, Any]") -> None:
-        self._engine, self.regions, self._context = engine, regions, context
+    def __init__(
+        self, engine: Engine, regions: Regions, shares: Shares, context: "grpc.aio.ServicerContext[Any, Any]"
+    ) -> None:
+        caller = Caller.of(context)
+        self.name, self.peer, self.verbose = caller.name or new_request_id(), caller.peer, logs_every_request()
+        self._share = shares.of(caller)
+        self._engine, self.regions, self._context = replace(engine, budget=self._share), regions, context
         self._calls: dict[int, _StreamCall] = {}
         self._outbox = framing.Outbox(pb.StreamResponse)
         self._wake_writer, self._wrote = asyncio.Event(), asyncio.Event()
         self._reading = self._open = True
+        self._writes = self._chunks = 0  # `_writes` is odd during one
 
     async def serve(self) -> None:
-        """Raises InvalidArgument for a fault that belongs to no single call."""
+        """Raises a LossdError for a fault that belongs to no single call."""
+        # Sent with the first reply, they could be stuck behind it, and gRPC could then not end the RPC.
+        await self._context.send_initial_metadata(())
+        try:
+            async with asyncio.timeout(None) as patience:
+                watcher = asyncio.create_task(self._end_if_stalled(patience))
+                await self._converse()
+        except TimeoutError:
+            raise Unavailable("the caller stopped reading or sending while it held memory that others need.") from None
+        finally:
+            watcher.cancel()
+
+    async def _end_if_stalled(self, patience: asyncio.Timeout) -> None:
+        while True:
+            writes, chunks = self._writes, self._chunks
+            uploads = [call_id for call_id, call in self._calls.items() if call.awaits_chunks()]
+            await asyncio.sleep(_STALL_SECONDS)
+            not_reading = writes % 2 and writes == self._writes
+            not_sending = chunks == self._chunks and any(
+                call_id in self._calls and self._calls[call_id].awaits_chunks() for call_id in uploads
+            )
+            if (not_reading or not_sending) and self._share.is_in_the_way():
+                patience.reschedule(0)
+                return
+
+    async def _converse(self) -> None:
         writer = asyncio.create_task(self._write())
         try:
             while (message := await self._context.read()) is not grpc.aio.EOF:
@@ -137,7 +177,9 @@ class Stream:
 
     def _receive(self, message: bytes) -> None:
         envelope, chunk_id, chunk = framing.parse(pb.StreamRequest, message)
-        for frame in envelope.frames[:]:
+        if len(frames := envelope.frames) > _MOST_FRAMES:
+            raise InvalidArgument(f"a message starts {len(frames)} calls, but the limit is {_MOST_FRAMES}.")
+        for frame in frames[:]:
             call_id, timeout = frame.id, frame.timeout or None
             if call_id in self._calls:
                 raise InvalidArgument(f"call {call_id} is already in flight on this stream.")
@@ -150,6 +192,7 @@ class Stream:
             if call_id in self._calls:
                 self._cancel(self._calls[call_id])
         if chunk and chunk_id in self._calls:
+            self._chunks += 1
             self._calls[chunk_id].feed(chunk)
 
     def _cancel(self, call: _StreamCall) -> None:
@@ -176,7 +219,9 @@ class Stream:
         message, ended = self._outbox.take()
         sent = list(map(self._calls.pop, ended))
         try:
+            self._writes += 1
             await self._context.write(message)
+            self._writes += 1
         finally:
             for call in sent:
                 call.close()

@@ -52,7 +52,9 @@ def test_a_flag_outranks_its_variable_and_an_empty_variable_is_unset():
         ("--memory-limit", "8"),
         ("--drain-seconds", "-1"),
         ("--drain-seconds", "nan"),
+        ("--connection-seconds", "soon"),
         ("--log-level", "loud"),
+        ("--log-format", "xml"),
     ],
 )
 def test_a_bad_value_is_a_usage_error_as_a_flag_and_as_a_variable(monkeypatch, flag, value):

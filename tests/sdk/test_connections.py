@@ -30,9 +30,12 @@ def test_a_server_that_is_not_there_is_unavailable(transport):
     with tempfile.TemporaryDirectory() as folder:
         address = free_address() if transport == "tcp" else f"unix:{folder}/socket"
         with connect(address) as client:
-            for call in client.list_ops, lambda: client.cross_entropy(*problem(*LARGE)):
-                with pytest.raises(Unavailable, match=f"cannot reach lossd at {address}"):
-                    call()
+            futures = [client.futures.list_ops(), client.futures.cross_entropy(*problem(*LARGE))]
+            with pytest.raises(Unavailable, match=f"^cannot reach lossd at {address}"):
+                client.list_ops()
+            for future in futures:
+                with pytest.raises(Unavailable, match=f"^cannot reach lossd at {address}"):
+                    future.result(10)
 
 
 def test_the_sdk_ignores_a_proxy(tcp_server):
@@ -122,20 +125,24 @@ def test_calls_go_on_while_the_client_replaces_its_streams(client):
 
 @pytest.mark.parametrize("unix", [False, True], ids=["tcp", "unix"])
 def test_a_client_outlives_a_restart_of_its_server(unix):
-    def reconnected():
-        return not client.futures.cross_entropy(*problem(*SMALL)).exception()
-
     many_rows = problem(40_000, 2)
-    with GatedServer(unix=unix) as first, connect(first.address) as client:
+    with GatedServer(unix=unix) as first, connect(first.address) as client, ThreadPoolExecutor() as pool:
         held = client.cross_entropy(*problem(*LARGE))
         assert_works(client, LARGE)
         first.shut()
-        lost = [first.queue(client.futures.cross_entropy, *problem(*shape)) for shape in (SMALL, LARGE)]
+        small, large = [first.queue(client.futures.cross_entropy, *problem(*shape)) for shape in (SMALL, LARGE)]
+        blocking = first.queue(pool.submit, assert_works, client, LARGE, 2)
         first.process.kill()
         first.exit_status()
-        assert [type(future.exception(30)) for future in lost] == [Unavailable] * 2
+        unary = client.futures.list_ops()
         with Server("--listen", first.address) as second:
-            eventually(reconnected)
+            assert_solves(small.result(), *problem(*SMALL))
+            assert "cross_entropy" in unary.result()
+            blocking.result()
+            if unix:  # its only copy of the logits was in shared memory, where the server writes its results
+                assert isinstance(large.exception(), Unavailable)
+            else:
+                assert_solves(large.result(), *problem(*LARGE))
             assert client.cross_entropy(*many_rows, reduction="none").loss.shape == (40_000,)
             assert_works(client, LARGE, seed=1)
             assert bool(second.metric("lossd_shared_regions")) == unix

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 from support.gates import GatedServer
 from support.problems import LARGE, SMALL, assert_solves, assert_works, problem
-from support.servers import Server, eventually, free_address
+from support.servers import Server, eventually, free_address, http_get
 from support.wire import NOT_SERVING, SERVING, health, open_channel, tensor
 
 from lossd.client import Unavailable, connect
@@ -28,13 +28,19 @@ def complaint(*flags):
 
 
 def test_a_server_is_not_serving_until_it_is_warm_and_early_calls_wait():
-    address = free_address()
-    with contextlib.closing(GatedServer("--listen", address, shut=True)) as server, connect(address) as client:
+    def probes():
+        return [http_get(metrics, path)[0] for path in ("/healthz", "/readyz")]
+
+    address, metrics = free_address(), free_address()
+    server = GatedServer("--listen", address, "--metrics", metrics, shut=True)
+    with contextlib.closing(server), connect(address) as client:
         assert [health(address), health(address, "lossd.v1.LossService")] == [NOT_SERVING] * 2
+        assert probes() == [200, 503]
         early = client.futures.cross_entropy(*problem(*SMALL))
         server.open()
         assert_solves(early.result(), *problem(*SMALL))
         assert [health(address), health(address, "lossd.v1.LossService")] == [SERVING] * 2
+        assert probes() == [200, 200]
 
 
 def test_reflection_describes_the_service(channel):
@@ -66,6 +72,7 @@ def test_a_signal_lets_the_calls_in_flight_finish_and_exits_with_0(unix, number)
             assert next(states).status == SERVING
             server.process.send_signal(number)
             assert next(states).status == NOT_SERVING
+            assert http_get(server.metrics_address, "/readyz")[0] == 503
         for future, each in zip(futures, problems):
             assert_solves(future.result(), *each)
         assert server.exit_status() == 0
@@ -116,7 +123,7 @@ def test_a_metrics_port_in_use_is_reported(tcp_server):
     ("flag", "address", "message"),
     [
         ("--listen", "50051", "is not HOST:PORT"),
-        ("--listen", "two..dots:0", "cannot listen on two..dots:0"),
+        ("--metrics", "two..dots:0", "cannot listen on two..dots:0"),
         ("--metrics", "127.0.0.1:65536", "is not HOST:PORT"),
         ("--listen", "unix:{folder}/missing/socket", "No such file or directory"),
         ("--listen", "unix:{folder}/notes", "is not a socket"),

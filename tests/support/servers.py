@@ -1,6 +1,7 @@
 """Real servers, started as users start them."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
@@ -11,7 +12,6 @@ import sys
 import tempfile
 import textwrap
 import time
-import urllib.request
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -21,6 +21,13 @@ FIND_SUPPORT = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})
 
 def clean_environment(**variables):
     return {name: value for name, value in os.environ.items() if not name.startswith("LOSSD_")} | variables
+
+
+def http_get(address, path):
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=30)) as connection:
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
 
 
 class Server:
@@ -67,10 +74,15 @@ class Server:
     def log(self):
         return self._log.read_text()
 
+    def events(self, **fields):
+        """The lines of a JSON log that have these fields."""
+        lines = map(json.loads, self.log().split("\n")[:-1])
+        return [line for line in lines if fields.items() <= line.items()]
+
     def metrics_page(self):
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{self.metrics_address}/metrics") as page:
-            return page.read().decode()
+        status, page = http_get(self.metrics_address, "/metrics")
+        assert status == 200
+        return page
 
     def wait_until_idle(self):
         eventually(lambda: self.metric("lossd_in_flight_bytes") == 0)

@@ -1,0 +1,117 @@
+"""Where a client's calls go, and gRPC's channels to there."""
+
+import contextlib
+import ipaddress
+import json
+import re
+import socket
+from collections.abc import Sequence
+
+import grpc
+
+from ..protos.addresses import grpc_target, host_and_port, is_local, unix_path
+from ..protos.errors import LossdError, Unavailable, from_rpc, quoted
+from ._credentials import Credentials
+
+_GRPC_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # or a client's two channels would share one connection
+    ("grpc.enable_retries", 0),  # the SDK retries by itself
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 5000),
+    ("grpc.http2.ping_timeout_ms", 5000),  # without which gRPC waits a minute for a ping's answer
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time that a connection may take to open
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
+    ("grpc.service_config_disable_resolution", 1),
+]
+# The health check keeps calls from a replica that is still warming up.
+_BALANCING = json.dumps({"loadBalancingConfig": [{"round_robin": {}}], "healthCheckConfig": {"serviceName": ""}})
+
+# A server that has answered is probably restarting. With one that never has, the address is probably wrong.
+_PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 30.0, 1.0
+
+
+def split_addresses(given: object) -> list[str]:
+    if isinstance(given, str):
+        given = [given] if unix_path(given) else given.split(",")
+    if not isinstance(given, list | tuple) or not given:
+        raise ValueError(f"the address must be HOST:PORT or unix:PATH, or a list of replicas; got {quoted(given)}.")
+    for address in given:
+        if not isinstance(address, str) or re.fullmatch(r"|unix:|https?://.*", address.strip().lower()):
+            raise ValueError(f"an address must be a string, HOST:PORT or unix:PATH; got {quoted(address)}.")
+        if len(given) > 1 and (unix_path(address) or "/" in address or not host_and_port(address)):
+            raise ValueError(f"each replica in a list must be HOST:PORT; got {quoted(address)}.")
+    return [address.strip() for address in given]
+
+
+class Route:
+    """One server or several replicas. Unlike the channels that it opens, it is still of use after a fork."""
+
+    def __init__(self, addresses: Sequence[str], credentials: Credentials, patience: float | None) -> None:
+        if credentials.token.value and not credentials.tls and not all(map(is_local, addresses)):
+            raise ValueError(
+                f"the token would travel to {', '.join(addresses)} in the clear. Turn TLS on with tls= or "
+                "LOSSD_TLS_CA, or send no token."
+            )
+        self.addresses, self.credentials, self._patience = addresses, credentials, patience
+        self.name = ",".join(addresses)
+        self.reached = False
+
+    def patience(self) -> float:
+        """The seconds for which a call goes on trying while no server can be reached."""
+        if self._patience is not None:
+            return self._patience
+        return _PATIENCE_SECONDS if self.reached else _FIRST_PATIENCE_SECONDS
+
+    def target(self) -> str | None:
+        """gRPC takes one name or a list of numeric addresses, so the names in a list are looked up here."""
+        if len(self.addresses) == 1:
+            return grpc_target(self.addresses[0])
+        found = sorted({each for address in self.addresses for each in _look_up(address)})
+        if not found:
+            return None
+        if not any(":" in host for host, _ in found):
+            return "ipv4:" + ",".join(f"{host}:{port}" for host, port in found)
+        return "ipv6:" + ",".join(f"[{'' if ':' in host else '::ffff:'}{host}]:{port}" for host, port in found)
+
+    def open(self, target: str, certificates: grpc.ChannelCredentials | None) -> grpc.Channel:
+        options: list[tuple[str, int | str]] = list(_GRPC_OPTIONS)
+        if len(self.addresses) > 1 or not _is_one_server(self.addresses[0]):
+            options.append(("grpc.service_config", _BALANCING))
+        if (tls := self.credentials.tls) and (tls.server_name or len(self.addresses) > 1):
+            options.append(("grpc.default_authority", tls.server_name or self.addresses[0]))
+        if certificates:
+            return grpc.secure_channel(target, certificates, options)
+        return grpc.insecure_channel(target, options)
+
+    def explain(self, failure: grpc.RpcError) -> LossdError:
+        error = from_rpc(failure, self.name)
+        # TLS that only one side speaks, or a client certificate that is refused, ends a connection without a word.
+        if isinstance(error, Unavailable) and not self.reached and re.search("closed|reset|pipe|shake", str(error)):
+            hint = (
+                "the server's certificate and the client's" if self.credentials.tls else "whether the server needs TLS"
+            )
+            return Unavailable(f"{error}. Check {hint}.")
+        return error
+
+
+def _is_one_server(address: str) -> bool:
+    if is_local(address):
+        return True
+    try:
+        ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+    except ValueError:
+        return False
+    return True
+
+
+def _look_up(address: str) -> list[tuple[str, int]]:
+    """A name that has no address is a replica that is down."""
+    with contextlib.suppress(OSError, UnicodeError):
+        if parts := host_and_port(address):
+            return [(str(where[0]), parts[1]) for *_, where in socket.getaddrinfo(*parts, type=socket.SOCK_STREAM)]
+    return []
