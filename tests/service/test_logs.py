@@ -1,0 +1,86 @@
+import pickle
+import traceback
+
+import grpc
+import pytest
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+from support.gates import ROWS_THAT_FAIL_TO_RUN, GatedServer
+from support.problems import SMALL, assert_works, problem
+from support.servers import eventually
+from support.wire import open_channel, raw_stream
+
+from lossd.client import connect
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.lossd_pb2_grpc import LossServiceStub
+
+FORGERY = 'x"\n{"level": "error", "message": "forged"}'
+
+
+@pytest.fixture(scope="module")
+def server():
+    with GatedServer("--log-format", "JSON", "--log-level", "debug") as server:
+        yield server
+
+
+def test_an_error_carries_the_id_of_its_line_in_the_log(server, client):
+    logits, target = problem(*SMALL)
+    for future, rpc, level in [
+        (client.futures.cross_entropy(logits, target + 10), "CrossEntropy", "info"),
+        (client.futures.infer_shape("log_softmax", axis=1), "InferShape", "info"),
+        (client.futures.cross_entropy(*problem(ROWS_THAT_FAIL_TO_RUN, 10)), "CrossEntropy", "error"),
+    ]:
+        error = pickle.loads(pickle.dumps(future.exception()))
+        [line] = server.events(request_id=error.request_id)
+        assert (line["rpc"], line["level"], line["code"], line["error"]) == (rpc, level, error.reason, str(error))
+        assert line["peer"].startswith("ipv4:127.0.0.1:")
+        assert error.request_id in "".join(traceback.format_exception(error))
+    assert any("a planted fault" in line.get("traceback", "") for line in server.events(level="error"))
+
+
+def test_a_call_that_its_caller_gave_up_can_be_found(server, client):
+    assert_works(client)
+    with server.busy():
+        error = client.futures.cross_entropy(*problem(*SMALL), timeout=0.2).exception()
+        eventually(lambda: server.events(request_id=error.request_id, op="cross_entropy"))
+
+
+def test_a_unary_caller_finds_the_id_in_the_status(server):
+    with open_channel(server.address) as channel, pytest.raises(grpc.RpcError) as caught:
+        LossServiceStub(channel).Forward(pb.ForwardRequest(op="relu"))
+    info = error_details_pb2.RequestInfo()
+    assert rpc_status.from_call(caught.value).details[1].Unpack(info)
+    assert server.events(request_id=info.request_id, rpc="Forward", op="relu")
+
+
+def test_calls_that_succeed_are_logged_only_at_debug(server, client, tcp_server):
+    before = len(server.events(code="OK", level="debug"))
+    assert_works(client)
+    assert len(server.events(code="OK", level="debug")) == before + 1
+    with connect(tcp_server.address) as other:
+        assert_works(other)
+    assert "request done" not in tcp_server.log()
+
+
+def test_a_callers_text_cannot_forge_a_line(server, client, gated, gated_client):
+    errors = [each.futures.forward(FORGERY).exception() for each in (client, gated_client)]
+    assert server.events(request_id=errors[0].request_id)
+    assert not server.events(message="forged")
+    [line] = [line for line in gated.log().splitlines() if errors[1].request_id in line]
+    assert ' INFO request failed request_id="' in line
+    assert "\n{" not in gated.log()
+
+
+def test_a_flood_of_bad_calls_is_counted_in_place_of_being_logged(server):
+    def accounted_for():
+        stream.send(pb.CallFrame(id=0))
+        stream.reply()
+        lines = server.events()[before:]
+        return len(lines) + sum(line.get("lines_left_out", 0) for line in lines) > 2000
+
+    before = len(server.events())
+    with open_channel(server.address) as channel, raw_stream(channel) as stream:
+        stream.send(*[pb.CallFrame(id=call_id) for call_id in range(1, 2001)])
+        assert all(stream.reply().error.request_id for _ in range(2000))
+        eventually(accounted_for)
+    assert len(server.events()) - before < 1000
