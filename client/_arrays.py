@@ -1,5 +1,6 @@
 """Callers' tensors as NumPy arrays, and copies of them."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -40,12 +41,17 @@ def _read(tensor: Any) -> Array:
         return array.view(BFLOAT16) if is_bfloat16 else array
     if isinstance(tensor, np.ma.MaskedArray) and np.ma.is_masked(tensor):
         raise ValueError("it has masked elements; say what they stand for with .filled(value)")
-    if hasattr(tensor, "__dlpack__"):
-        if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
-            return np.from_dlpack(tensor, device="cpu")
-        if not hasattr(tensor, "__array__"):
-            return np.from_dlpack(tensor)  # older exporters refuse to be asked for a device
-    return np.asarray(tensor)
+    if not hasattr(tensor, "__dlpack__"):
+        return np.asarray(tensor)
+    if hasattr(tensor, "__array__"):  # which, unlike DLPack, gathers a JAX array from several devices
+        with contextlib.suppress(TypeError):  # CuPy's refusal to copy unasked
+            return np.asarray(tensor)
+    if tensor.__dlpack_device__()[0] == _DLPACK_CPU:
+        return np.from_dlpack(tensor)  # older exporters refuse to be asked for a device
+    if getattr(tensor, "dtype", None) == BFLOAT16:  # NumPy reads none through DLPack
+        bits: Array = np.from_dlpack(tensor.view(np.int16), device="cpu")
+        return bits.view(BFLOAT16)
+    return np.from_dlpack(tensor, device="cpu")
 
 
 def little_endian_bytes(array: Array) -> bytes:

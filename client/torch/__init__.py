@@ -1,0 +1,36 @@
+"""lossd's ops for PyTorch, with autograd and `torch.nn.functional`'s signatures.
+
+import lossd.client.torch as F
+
+F.cross_entropy(logits, target).backward()
+"""
+
+from typing import Any
+
+import torch.nn.functional as _local
+
+from ._clients import default_client
+from ._embeddings import embedding, embedding_bag, one_hot
+from ._losses import cross_entropy, log_softmax, nll_loss
+from ._modules import CrossEntropyLoss, NLLLoss
+from ._ops import call
+
+__all__ = [
+    "CrossEntropyLoss",
+    "NLLLoss",
+    "call",
+    "cross_entropy",
+    "default_client",
+    "embedding",
+    "embedding_bag",
+    "log_softmax",
+    "nll_loss",
+    "one_hot",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The rest of `torch.nn.functional` stays PyTorch's own, so that this module can take its place in a script."""
+    if name.startswith("_") or not hasattr(_local, name):
+        raise AttributeError(f"neither {__name__} nor torch.nn.functional has the attribute {name!r}")
+    return getattr(_local, name)

@@ -1,0 +1,43 @@
+"""The service's results as PyTorch tensors. The SDK itself reads tensors on their way out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...protos.tensors import BFLOAT16, Array
+from .._arrays import as_array
+
+
+def to_tensor(array: Array, device: torch.device) -> Tensor:
+    """On the CPU it shares the array's memory."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(device)
+    return torch.from_numpy(array).to(device)
+
+
+def to_tensors(arrays: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:
+    return {name: to_tensor(array, device) for name, array in arrays.items()}
+
+
+def to_gradient(result: Any, shape: torch.Size, device: torch.device) -> Tensor:
+    """One of Backward's results: an array, or the `indices` and `values` of a table's rows."""
+    if isinstance(result, np.ndarray):
+        return to_tensor(result, device)
+    indices, values = to_tensor(result.indices, device), to_tensor(result.values, device)
+    return torch.sparse_coo_tensor(indices[None], values, shape, is_coalesced=True, check_invariants=False)
+
+
+def tensor_of(name: str, value: Any, elements: str) -> Tensor:
+    """A tensor as it is, or a copy of anything else that the SDK reads."""
+    if isinstance(value, Tensor):
+        return value
+    array = as_array(name, value, elements)
+    return to_tensor(array.astype(array.dtype.newbyteorder("=")), torch.device("cpu"))
+
+
+def is_autocast(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
