@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from lossd.client import connect
+
+
+@pytest.fixture(scope="session")
+def client(unix_server):
+    with connect(unix_server.address) as client:
+        yield client
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def calls(unix_server):
+    """Tells how many calls of ops the server has answered since it was last asked."""
+
+    def total():
+        rpcs = "Forward", "Backward", "CrossEntropy"
+        return sum(unix_server.metric("lossd_requests_total", rpc=rpc) for rpc in rpcs)
+
+    seen = [total()]
+
+    def since():
+        seen.append(total())
+        return seen[-1] - seen[-2]
+
+    return since
