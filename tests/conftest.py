@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from support.emulator import gpu_server
 from support.servers import Server
 
 from lossd.client import connect
@@ -7,6 +8,12 @@ from lossd.client import connect
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the op tests and tests/cuda on a real GPU")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        devices = ["gpu"] if metafunc.config.getoption("--gpu") else ["cpu", "emulated"]
+        metafunc.parametrize("device", devices, scope="session")
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +31,16 @@ def tcp_server():
 def unix_server():
     with Server(unix=True) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def device_server(request, device):
+    """A shared server on each back end."""
+    if device == "cpu":
+        yield request.getfixturevalue("tcp_server")
+    else:
+        with gpu_server(real=device == "gpu") as server:
+            yield server
 
 
 @pytest.fixture(params=["tcp", "unix"])

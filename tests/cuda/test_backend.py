@@ -30,8 +30,8 @@ def as_batch(launches):
 
 
 def test_a_batch_of_many_requests_is_one_launch(backend, rng, monkeypatch):
-    launched, launch = [], Kernels.launch
-    monkeypatch.setattr(Kernels, "launch", lambda *args, **kwargs: launched.append(launch(*args, **kwargs)))
+    launched, launch = [], Kernels.launch_teams
+    monkeypatch.setattr(Kernels, "launch_teams", lambda *args, **kwargs: launched.append(launch(*args, **kwargs)))
     launches = [softmax_launch(rng, normal(rng, (rows, 100, 1))) for rows in range(1, 41)]
     assert run_batch(backend, as_batch(launches)) == (820, {})
     assert len(launched) == 1

@@ -23,7 +23,8 @@ def test_kernels_compile_and_the_main_ones_keep_to_registers(source, architectur
     # A stack frame holds spilled registers, and arrays that could not be put in registers.
     frames = dict(re.findall(r"Function properties for (\S+)\n.*? (\d+) bytes stack frame", binary.log))
     stack_bytes = {kernel: int(frames[symbol]) for kernel, symbol in binary.symbols.items()}
-    assert {kernel: stack_bytes[kernel] for kernel in source.main} == dict.fromkeys(source.main, 0)
+    main = source.main or source.kernels
+    assert {kernel: stack_bytes[kernel] for kernel in main} == dict.fromkeys(main, 0)
 
 
 def test_an_error_comes_with_the_compilers_log():

@@ -7,7 +7,7 @@ from support.launches import check_softmax, cuda_backend
 from support.oracle import normal
 
 from lossd.server.kernels import DeviceLost, cuda
-from lossd.server.kernels.cuda import compiler, softmax
+from lossd.server.kernels.cuda import compiler
 
 WRONG_VALUES = AssertionError, "Not equal to tolerance"
 BUGS = {
@@ -37,9 +37,7 @@ def check_kernel(stand_in, rng, monkeypatch, tmp_path):
     """Compiles one kernel from a copy of the sources in `tmp_path`, and checks it on wide rows."""
     shutil.copytree(compiler.FOLDER, tmp_path, dirs_exist_ok=True)
     monkeypatch.setattr(compiler, "FOLDER", tmp_path)
-    monkeypatch.setattr(
-        cuda, "SOURCES", [compiler.Source("softmax.cu", (softmax.kernel_name("float32", True, False),))]
-    )
+    monkeypatch.setattr(cuda, "SOURCES", [compiler.Source("softmax.cu", ("row_softmax<float32, true, false>",))])
     return lambda: check_softmax(cuda_backend(stand_in), rng, normal(rng, (4, 5001, 1)))
 
 

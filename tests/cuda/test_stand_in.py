@@ -70,13 +70,9 @@ def test_cupy_has_the_name_with_its_value_or_signature(path):
         assert set(their_required) <= named <= their_named
 
 
-@pytest.mark.parametrize("name", sorted(emulator.arrays.TAKE_BFLOAT16 & set(emulator.arrays.FUNCTIONS)))
-def test_a_function_that_takes_bfloat16_has_a_loop_for_it(name):
-    function = getattr(cupy, name)
-    if isinstance(function, cupy.ufunc):
-        assert any(loop.startswith(np.dtype(ml_dtypes.bfloat16).char) for loop in function.types)
-    else:
-        assert name.endswith("_along_axis"), "only functions that just move elements need no loop"
+@pytest.mark.parametrize("name", sorted(emulator.arrays.TAKE_BFLOAT16 - emulator.arrays.MOVE_ELEMENTS))
+def test_a_function_that_computes_on_bfloat16_has_a_loop_for_it(name):
+    assert any(loop.startswith(np.dtype(ml_dtypes.bfloat16).char) for loop in getattr(cupy, name).types)
 
 
 @pytest.mark.parametrize(

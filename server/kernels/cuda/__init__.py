@@ -8,15 +8,15 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..backend import DeviceArray, Launch, SoftmaxOptions
+from ..backend import DeviceArray, Launch, SoftmaxOptions, Window
 from ..errors import DeviceLost, DeviceUnavailable, DoesNotFit
-from . import softmax
+from . import depthwise, gather, rectify, softmax, sums
 from .devices import INSTALL, find_gpu
 from .launching import Kernels
 from .staging import Lane, Transfer
 
 # Warm-up, the compile check and the emulator all find the kernels here.
-SOURCES = (softmax.SOURCE,)
+SOURCES = tuple(module.SOURCE for module in (softmax, rectify, gather, depthwise, sums))
 
 # One thread copies to pinned memory at about a sixth of the bus's rate, and the bus runs both ways at once.
 _MOST_WORKERS = 12
@@ -55,7 +55,7 @@ class CudaBackend:
             self.memory_limit: int = memory_limit or int(_SHARE_OF_FREE_MEMORY * self._runtime.memGetInfo()[0])
             self._pool = cupy.get_default_memory_pool()
             self._pool.set_limit(size=self.memory_limit)
-            cupy.arange(1)  # CuPy's own kernels need CUDA's headers, which ours do not
+            cupy.cumsum(cupy.arange(2))  # CuPy's own kernels need CUDA's headers, which ours do not
             self._runtime.deviceSynchronize()
         except (*self._cuda_errors, MemoryError) as error:
             raise DeviceUnavailable(f"{self.name} does not start ({error}). Check it with nvidia-smi.") from error
@@ -83,6 +83,15 @@ class CudaBackend:
 
     def row_softmax(self, options: SoftmaxOptions, **arrays: Any) -> None:
         softmax.row_softmax(self._kernels, options, **arrays)
+
+    def rectify(self, threshold: float, **arrays: Any) -> None:
+        rectify.rectify(self._kernels, threshold, **arrays)
+
+    def gather_reduce(self, **arguments: Any) -> None:
+        gather.gather_reduce(self._kernels, **arguments)
+
+    def depthwise(self, window: Window, computes: str, **arrays: Any) -> None:
+        depthwise.depthwise(self._kernels, window, computes, **arrays)
 
     def used_bytes(self) -> int:
         self._runtime.setDevice(self.gpu.number)  # CuPy has a pool for each device, and a device for each thread

@@ -19,7 +19,7 @@ _OPTIONS = "--std=c++17", "--generate-line-info", "--ptxas-options=--verbose"
 class Source(NamedTuple):
     file: str
     kernels: tuple[str, ...]  # every instantiation that is launched, as C++ names it
-    main: tuple[str, ...] = ()  # those whose speed counts, which must not spill registers
+    main: tuple[str, ...] | None = None  # those that must not spill registers, if not all of them
 
 
 class Binary(NamedTuple):

@@ -24,6 +24,13 @@ __device__ inline float16 narrow<float16>(float x) { return {(unsigned short)to_
 template <>
 __device__ inline bfloat16 narrow<bfloat16>(float x) { return {(unsigned short)to_bfloat16_pair(x, 0)}; }
 
+template <class Real>
+__device__ Real infinity() { return __uint_as_float(0x7F800000); }
+
+// weight·value, where 0·∞ is 0.
+template <class Real>
+__device__ Real weighted(Real weight, Real value) { return weight == 0 && value == value ? 0 : weight * value; }
+
 // A pack is 16 bytes of elements, the most that a thread moves in one instruction.
 template <class T>
 constexpr int PACK = 16 / sizeof(T);
@@ -68,29 +75,65 @@ __device__ uint4 pack(const Arithmetic<T> (&x)[PACK<T>]) {
   return words;
 }
 
-// An array of three axes whose format is known only at run time, as `operand` in launching.py describes it.
-struct Operand {
+// N neighbouring elements that move together: a pack or several where the arrays allow it, or else one element.
+// `run_length` in launching.py chooses.
+template <class T, int N>
+struct alignas(N < PACK<T> ? N * sizeof(T) : 16) Run {
+  T elements[N];
+
+  __device__ T& operator[](int k) { return elements[k]; }
+  __device__ const T& operator[](int k) const { return elements[k]; }
+};
+
+template <int N, class T>
+__device__ Run<T, N> load_run(const T* first) { return *reinterpret_cast<const Run<T, N>*>(first); }
+
+template <class To, class From, int N>
+__device__ Run<To, N> converted(Run<From, N> run) {
+  Run<To, N> result;
+#pragma unroll
+  for (int k = 0; k < N; k++) result[k] = narrow<To>(widen(run[k]));
+  return result;
+}
+
+template <class T, class Real, int N>
+__device__ void store_run(T* first, Run<Real, N> run) { *reinterpret_cast<Run<T, N>*>(first) = converted<T>(run); }
+
+// A contiguous array whose format is known only at run time, as `flat` in launching.py describes it.
+struct Flat {
   enum Format : int64 { FLOAT64, FLOAT32, FLOAT16, BFLOAT16 };
 
   void* data;  // null if it was left out
   Format format;
+
+  template <class Real, int N>
+  __device__ Run<Real, N> read_run(int64 at) const {
+    return with_elements([&](auto* elements) { return converted<Real>(load_run<N>(elements + at)); });
+  }
+
+  template <class Real, int N>
+  __device__ void write_run(int64 at, Run<Real, N> run) const {
+    with_elements([&](auto* elements) { store_run(elements + at, run); });
+  }
+
+  template <class Use>
+  __device__ auto with_elements(Use use) const {
+    if (format == FLOAT32) return use(static_cast<float32*>(data));
+    if (format == BFLOAT16) return use(static_cast<bfloat16*>(data));
+    if (format == FLOAT16) return use(static_cast<float16*>(data));
+    return use(static_cast<float64*>(data));
+  }
+};
+
+// The same with three axes and any strides, as `operand` in launching.py describes it.
+struct Operand : Flat {
   int64 strides[3];  // in elements
 
   __device__ int64 offset(int64 i, int64 j, int64 k) const { return i * strides[0] + j * strides[1] + k * strides[2]; }
 
   template <class Real>
-  __device__ Real read(int64 at) const {
-    if (format == FLOAT32) return static_cast<const float32*>(data)[at];
-    if (format == BFLOAT16) return widen(static_cast<const bfloat16*>(data)[at]);
-    if (format == FLOAT16) return widen(static_cast<const float16*>(data)[at]);
-    return static_cast<const float64*>(data)[at];
-  }
+  __device__ Real read(int64 at) const { return read_run<Real, 1>(at)[0]; }
 
   template <class Real>
-  __device__ void write(int64 at, Real x) const {
-    if (format == FLOAT32) static_cast<float32*>(data)[at] = x;
-    else if (format == BFLOAT16) static_cast<bfloat16*>(data)[at] = narrow<bfloat16>(x);
-    else if (format == FLOAT16) static_cast<float16*>(data)[at] = narrow<float16>(x);
-    else static_cast<float64*>(data)[at] = x;
-  }
+  __device__ void write(int64 at, Real x) const { write_run(at, Run<Real, 1>{x}); }
 };

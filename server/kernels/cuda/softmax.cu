@@ -19,13 +19,6 @@ struct SoftmaxArguments {
   double smoothing, z_loss, softcap, logit_scale;
 };
 
-template <class Real>
-__device__ Real infinity() { return __uint_as_float(0x7F800000); }
-
-// weight·value, where 0·∞ is 0.
-template <class Real>
-__device__ Real weighted(Real weight, Real value) { return weight == 0 && value == value ? 0 : weight * value; }
-
 // A product that is not fused with a later subtraction, so that the peak minus itself stays 0.
 __device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }

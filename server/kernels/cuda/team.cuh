@@ -5,6 +5,9 @@
 
 constexpr int WARP = 32;
 
+// The thread's number in the grid, for kernels whose threads work alone.
+__device__ inline int64 thread_number() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
 // Members are `spacing` threads apart, and the threads between them belong to the teams of the next pieces.
 // Both numbers are powers of two, and `spacing` is at most a warp. Either a team lies within one warp, or
 // size·spacing is the whole block, which then needs `scratch`: 8·spacing bytes of shared memory for each warp.

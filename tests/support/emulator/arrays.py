@@ -13,19 +13,35 @@ from . import device
 # What op logic may call. A name goes in one of these lists, with the parameters that it uses as CuPy names them.
 _FUNCTIONS = [
     "arange(start, stop=None, step=1, dtype=None)",
+    "ascontiguousarray(a, dtype=None)",
+    "clip(a, a_min, a_max)",
+    "cumsum(a)",
     "isnan(x)",
+    "matmul(x1, x2, /)",
+    "moveaxis(a, source, destination)",
     "put_along_axis(arr, indices, values, axis)",
     "take_along_axis(a, indices, axis)",
     "where(condition, x, y)",
+    "zeros(shape, dtype=float)",
 ]
-_METHODS = ["astype(self, dtype, *, copy=True)", "reshape(self, *shape)", "__getitem__(self, slices)"]
-_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or"]  # also reflected and in place
+_METHODS = [
+    "astype(self, dtype, *, copy=True)",
+    "max(self, axis=None)",
+    "reshape(self, *shape)",
+    "sum(self, axis=None, dtype=None, *, keepdims=False)",
+    "swapaxes(self, axis1, axis2)",
+    "transpose(self, *axes)",
+]
+_OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"]  # also reflected and in place
 _METHODS += [f"__{kind}{name}__(self, other)" for name in _OPERATORS for kind in ("", "r", "i")]
 _METHODS += [f"__{name}__(self, other)" for name in ("eq", "ne", "lt", "le", "gt", "ge")]
-_METHODS += ["__neg__(self)", "__invert__(self)", "__setitem__(self, slices, value)"]
+_METHODS += [f"__{name}__(self)" for name in ("abs", "neg", "invert")]
+_METHODS += ["__getitem__(self, slices)", "__setitem__(self, slices, value)"]
 
 # CuPy moves and converts bfloat16, but has loops for it in only some functions, and widens it in others.
-TAKE_BFLOAT16 = {"astype", "reshape", "__getitem__", "__setitem__", "isnan", "put_along_axis", "take_along_axis"}
+MOVE_ELEMENTS = {"ascontiguousarray", "astype", "moveaxis", "reshape", "swapaxes", "transpose"}
+MOVE_ELEMENTS |= {"__getitem__", "__setitem__", "put_along_axis", "take_along_axis"}
+TAKE_BFLOAT16 = MOVE_ELEMENTS | {"isnan"}
 
 
 class ndarray:  # noqa: N801
@@ -43,6 +59,8 @@ class ndarray:  # noqa: N801
     ndim = property(lambda self: self._host.ndim)
     size = property(lambda self: self._host.size)
     nbytes = property(lambda self: self._host.nbytes)
+    flags = property(lambda self: SimpleNamespace(c_contiguous=self._host.flags.c_contiguous))
+    T = property(lambda self: self.transpose())
     data = property(lambda self: SimpleNamespace(ptr=self._host.ctypes.data))
 
     def __len__(self):
@@ -72,10 +90,10 @@ def _unwrapped(value, name, seen):
     return value._host
 
 
-def _wrapped(result, sources):
+def _wrapped(result, name, sources):
     """A view stays in its source's memory. Anything else is allocated, and a scalar too stays on the device."""
     if isinstance(result, tuple):
-        return tuple(_wrapped(each, sources) for each in result)
+        return tuple(_wrapped(each, name, sources) for each in result)
     if result is None:
         return None
     for source in sources:
@@ -84,6 +102,8 @@ def _wrapped(result, sources):
             array._memory, array._host = source._memory, result
             return array
     array = ndarray(result.shape, result.dtype)
+    if name == "astype":  # the only one whose result keeps its source's order of axes in memory
+        array._host = np.ndarray(result.shape, result.dtype, array._memory.bytes, strides=result.strides)
     array._host[...] = result
     return array
 
@@ -98,7 +118,7 @@ def _offered(namespace, declaration):
         unwrap = functools.partial(_unwrapped, name=name, seen=(seen := []))
         with np.errstate(all="ignore"):
             result = getattr(namespace, name)(*unwrap(args), **{key: unwrap(each) for key, each in kwargs.items()})
-        return _wrapped(result, seen)
+        return _wrapped(result, name, seen)
 
     call.__signature__ = signature
     return name, call
@@ -108,4 +128,7 @@ for _declaration in _METHODS:
     setattr(ndarray, *_offered(np.ndarray, _declaration))
 
 FUNCTIONS = dict(_offered(np, declaration) for declaration in _FUNCTIONS)
+FUNCTIONS["lib"] = SimpleNamespace(
+    stride_tricks=SimpleNamespace(**dict([_offered(np.lib.stride_tricks, "as_strided(x, shape=None, strides=None)")]))
+)
 FUNCTIONS["empty"] = lambda shape, dtype=float: ndarray(shape, dtype)  # poisoned
