@@ -36,7 +36,7 @@ $(GPU_TESTS): gpu-tests-%:
 
 $(SANITIZERS): gpu-%:
 	$(GPU_ENV) timeout 240 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
-		$(PYTHON) $(GPU_PYTEST) tests/cuda/test_softmax.py
+		$(PYTHON) $(GPU_PYTEST) tests/cuda/kernels
 
 gpu-bench:
 	$(GPU_ENV) $(PYTHON) benchmarks/gpu.py

@@ -6,6 +6,7 @@ import re
 from inspect import Parameter
 
 import cupy
+import cupy_backends.cuda.libs.cublas  # noqa: F401 (by way of `cupy.cuda` it would need the library itself)
 import ml_dtypes
 import numpy as np
 import pytest

@@ -1,5 +1,7 @@
 """Launches for a back end in the test's own process, and their check against PyTorch."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 
@@ -13,6 +15,31 @@ from .oracle import arithmetic_type, assert_close
 
 def cuda_backend(cupy, **settings):
     return CudaBackend(cupy, 0, **{"threads": 2, "most_pinned_bytes": 2**25} | settings)
+
+
+def call(backend, primitive, *arguments, skew=0, over=None, **named):
+    """Runs a primitive on device copies of the arrays among `named`, and returns all of those as it left them.
+
+    Each copy starts `skew` elements past an aligned address. With `over`, `out` is the array of that name.
+    """
+    given = {name: value for name, value in named.items() if isinstance(value, np.ndarray)}
+    results = {name: np.empty(array.shape, array.dtype) for name, array in given.items()}
+
+    def kernel(backend, options, **moved):
+        arrays = {}
+        for name, host in given.items():
+            arrays[name] = backend.xp.empty(skew + host.size, host.dtype)[skew:].reshape(host.shape)
+            arrays[name][...] = moved[name]
+        getattr(backend, primitive)(*arguments, **named | arrays | ({"out": arrays[over]} if over else {}))
+        for name in given:
+            moved[f"{name} after"][...] = arrays[name]
+
+    backend.run([Launch(kernel, None, given, {f"{name} after": each for name, each in results.items()}, {}, 1)])
+    return SimpleNamespace(**results | ({"out": results[over]} if over else {}))
+
+
+def poisoned(shape, dtype):
+    return np.full(shape, np.nan, dtype)
 
 
 def softmax_launch(rng, logits, *, kernel=row_softmax, weight=None, outputs=(), **options):

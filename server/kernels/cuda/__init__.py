@@ -6,17 +6,19 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import DeviceArray, Launch, SoftmaxOptions, Window
+from ..backend import DeviceArray, Launch, SoftmaxOptions, Update, Window, arithmetic_type
 from ..errors import DeviceLost, DeviceUnavailable, DoesNotFit
-from . import depthwise, gather, rectify, softmax, sums
+from . import depthwise, gather, optimize, products, rectify, softmax, sums, tiled_softmax
 from .devices import INSTALL, find_gpu
 from .launching import Kernels
 from .staging import Lane, Transfer
 
 # Warm-up, the compile check and the emulator all find the kernels here.
-SOURCES = tuple(module.SOURCE for module in (softmax, rectify, gather, depthwise, sums))
+SOURCES = tuple(module.SOURCE for module in (softmax, rectify, gather, depthwise, tiled_softmax, optimize, sums))
 
 # One thread copies to pinned memory at about a sixth of the bus's rate, and the bus runs both ways at once.
 _MOST_WORKERS = 12
@@ -29,6 +31,10 @@ class CudaBackend:
     # Python spends a few tenths of a millisecond on a slice, which must stay near its time on the bus.
     slice_bytes = 8 * 1024**2
     inline_bytes = 0  # the event loop never waits for the device
+    # Products over this many rows and 16,384 classes are bound by the tensor cores, and not by their float32
+    # results. More rows would leave too few slices for their copies to overlap the products of others.
+    tile_elements, tile_rows = 32 * 1024**2, 2048
+    slice_flops = 2**42  # two products of those rows with a head of 131,072×4096
 
     def __init__(
         self,
@@ -56,11 +62,14 @@ class CudaBackend:
             self._pool = cupy.get_default_memory_pool()
             self._pool.set_limit(size=self.memory_limit)
             cupy.cumsum(cupy.arange(2))  # CuPy's own kernels need CUDA's headers, which ours do not
+            cupy.cuda.get_cublas_handle()  # which loads the library
             self._runtime.deviceSynchronize()
         except (*self._cuda_errors, MemoryError) as error:
             raise DeviceUnavailable(f"{self.name} does not start ({error}). Check it with nvidia-smi.") from error
         except Exception as error:
-            raise DeviceUnavailable(f"kernels do not compile for {self.name} ({error}). Run {INSTALL}.") from error
+            raise DeviceUnavailable(
+                f"kernels do not compile or load for {self.name} ({error}). Run {INSTALL}."
+            ) from error
         # The lane that was used last has its memory ready, in the pool and in the caches.
         self._idle: queue.LifoQueue[Lane] = queue.LifoQueue()
         for lane in self._lanes:
@@ -92,6 +101,25 @@ class CudaBackend:
 
     def depthwise(self, window: Window, computes: str, **arrays: Any) -> None:
         depthwise.depthwise(self._kernels, window, computes, **arrays)
+
+    def factor_type(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
+        """Not float16, in which most terms of a softmax would vanish."""
+        return dtype if dtype == ml_dtypes.bfloat16 else arithmetic_type(dtype)
+
+    def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, add: bool = False) -> None:
+        products.matmul(self.xp, a, b, out, add)
+
+    def softmax_terms(self, first: int, **arrays: Any) -> None:
+        tiled_softmax.softmax_terms(self._kernels, first, **arrays)
+
+    def softmax_gradient(self, first: int, **arrays: Any) -> None:
+        tiled_softmax.softmax_gradient(self._kernels, first, **arrays)
+
+    def optimize(self, update: Update, **arrays: Any) -> None:
+        optimize.optimize(self._kernels, update, **arrays)
+
+    def squared_norm(self, **arrays: Any) -> None:
+        optimize.squared_norm(self._kernels, **arrays)
 
     def used_bytes(self) -> int:
         self._runtime.setDevice(self.gpu.number)  # CuPy has a pool for each device, and a device for each thread

@@ -6,7 +6,7 @@
 from types import SimpleNamespace
 
 from ..servers import FIND_SUPPORT, Server
-from . import arrays, device, kernels
+from . import arrays, cublas, device, kernels
 
 cupy = SimpleNamespace(
     **arrays.FUNCTIONS,
@@ -19,7 +19,9 @@ cupy = SimpleNamespace(
         PinnedMemory=device.PinnedMemory,
         PinnedMemoryPointer=device.PinnedMemoryPointer,
         Stream=device.Stream,
+        cublas=cublas.Cublas(),
         driver=kernels.Driver(),
+        get_cublas_handle=cublas.get_cublas_handle,
         memory=SimpleNamespace(OutOfMemoryError=device.OutOfMemoryError),
         nvrtc=kernels.Nvrtc(),
         runtime=device.Runtime(),

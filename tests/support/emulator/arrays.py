@@ -31,6 +31,7 @@ _METHODS = [
     "sum(self, axis=None, dtype=None, *, keepdims=False)",
     "swapaxes(self, axis1, axis2)",
     "transpose(self, *axes)",
+    "view(self, dtype=None)",
 ]
 _OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or"]  # also reflected and in place
 _METHODS += [f"__{kind}{name}__(self, other)" for name in _OPERATORS for kind in ("", "r", "i")]
@@ -39,7 +40,7 @@ _METHODS += [f"__{name}__(self)" for name in ("abs", "neg", "invert")]
 _METHODS += ["__getitem__(self, slices)", "__setitem__(self, slices, value)"]
 
 # CuPy moves and converts bfloat16, but has loops for it in only some functions, and widens it in others.
-MOVE_ELEMENTS = {"ascontiguousarray", "astype", "moveaxis", "reshape", "swapaxes", "transpose"}
+MOVE_ELEMENTS = {"ascontiguousarray", "astype", "moveaxis", "reshape", "swapaxes", "transpose", "view"}
 MOVE_ELEMENTS |= {"__getitem__", "__setitem__", "put_along_axis", "take_along_axis"}
 TAKE_BFLOAT16 = MOVE_ELEMENTS | {"isnan"}
 

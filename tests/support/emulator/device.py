@@ -131,6 +131,7 @@ def catch_up():
 class Runtime:
     CUDARuntimeError = CUDARuntimeError
     memcpyHostToDevice, memcpyDeviceToHost = 1, 2
+    CUDA_R_32F, CUDA_R_64F, CUDA_R_16BF = 0, 1, 14
 
     def getDeviceCount(self):
         return 1

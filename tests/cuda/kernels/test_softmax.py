@@ -1,4 +1,4 @@
-"""The row kernel in each of its layouts. `make gpu-check` also runs these under compute-sanitizer."""
+"""The row kernel in each of its layouts."""
 
 import copy
 
@@ -19,16 +19,6 @@ LAYOUTS = {
     "classes in the middle, a warp of positions": (2, 70, 45),
 }
 EVERY_OPTION = {"smoothing": 0.1, "z_loss": 0.01, "logit_scale": 0.7, "outputs": ("lse", "entropy", "argmax")}
-
-
-@pytest.fixture(autouse=True)
-def separate_allocations(cupy, real_gpu):
-    """The sanitizer cannot see the bounds of arrays inside CuPy's pool."""
-    if real_gpu:
-        cupy.cuda.set_allocator(None)
-    yield
-    if real_gpu:
-        cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

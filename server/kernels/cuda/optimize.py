@@ -1,0 +1,57 @@
+"""Launches optimize.cu."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..backend import DeviceArray, Update
+from .compiler import Source
+from .launching import REALS, WARP, Kernels, instance, members, pointer, run_length, run_lengths
+from .sums import sum_rows
+
+_MOST_WARPS = 2**15  # for a norm: several times what a device holds at once, so that the last to end cost little
+
+SOURCE = Source(
+    "optimize.cu", tuple(instance(name, *each) for name in ("optimize", "sum_squares") for each in run_lengths(REALS))
+)
+
+
+class _Chosen(NamedTuple):
+    """As in optimize.cu. A whole matrix is one long row."""
+
+    rows: int
+    width: int
+    elements: int
+
+
+def _chosen(matrix: DeviceArray, rows: DeviceArray | None) -> _Chosen:
+    if rows is None:
+        return _Chosen(0, matrix.size, matrix.size)
+    return _Chosen(pointer(rows), matrix.shape[1], len(rows) * matrix.shape[1])
+
+
+def optimize(
+    kernels: Kernels,
+    update: Update,
+    *,
+    value: DeviceArray,
+    grad: DeviceArray,
+    first: DeviceArray | None = None,
+    second: DeviceArray | None = None,
+    highest: DeviceArray | None = None,
+    rows: DeviceArray | None = None,
+) -> None:
+    arrays, chosen = (value, grad, first, second, highest), _chosen(value, rows)
+    length = run_length(chosen.width, *arrays)
+    integers = *chosen, *map(pointer, arrays)
+    kernels.launch_threads(instance("optimize", value.dtype, length), chosen.elements // length, integers, update)
+
+
+def squared_norm(kernels: Kernels, *, source: DeviceArray, out: DeviceArray, rows: DeviceArray | None = None) -> None:
+    chosen = _chosen(source, rows)
+    length = run_length(chosen.width, source)
+    warps = members(chosen.elements // length, 8 * WARP, _MOST_WARPS)
+    partials = kernels.cupy.empty((1, warps), np.float64)
+    integers = *chosen, pointer(source), pointer(partials), warps
+    kernels.launch_teams(instance("sum_squares", source.dtype, length), warps, WARP, integers)
+    sum_rows(kernels, partials, out)

@@ -1,0 +1,79 @@
+// The softmax over a tile of classes: see `Backend.softmax_terms` and `Backend.softmax_gradient`.
+
+#include "sweeps.cuh"
+
+template <class Real>
+struct Tile {
+  const Real* logits;
+  Flat out;
+  const int64* labels;
+  int64 first, rows, classes;
+};
+
+template <class Real>
+struct TermsArguments : Tile<Real> {
+  Real *peak, *picked, *sums;
+  double* total;
+  int64 width, team_size;
+};
+
+// A team takes a row, which it reads for its peak and then, from L2, for its terms.
+template <class Real, int N>
+__global__ void __launch_bounds__(1024, 1) softmax_terms(const __grid_constant__ TermsArguments<Real> args) {
+  const Team team(args.team_size, 1, shared_memory());
+  const int64 row = team.number(), start = row * args.classes;
+  const bool exists = row < args.rows, leads = exists && team.rank == 0;
+  auto for_each_run = [&](auto visit) {
+    auto load = [&](int run) { return load_run<N>(args.logits + start + int64(run) * N); };
+    for_each_element(team, exists ? args.classes / N : 0, 0, 0, load, visit);
+  };
+
+  // The reduction parts these reads from the writes that may lie over them.
+  if (leads && args.labels[row] >= args.first && args.labels[row] < args.first + args.classes) {
+    args.picked[row] = args.logits[start + args.labels[row] - args.first];
+  }
+  const Real old_peak = exists ? args.peak[row] : 0;
+  Real peak = old_peak;
+  for_each_run([&](int, Run<Real, N> logits) {
+#pragma unroll
+    for (int k = 0; k < N; k++) peak = fmax(peak, logits[k]);
+  });
+  peak = team.reduce(peak, -infinity<Real>(), [](Real a, Real b) { return fmax(a, b); });
+
+  const Real shift = peak == -infinity<Real>() ? 0 : peak;
+  double added = 0;
+  for_each_run([&](int run, Run<Real, N> terms) {
+    Real partial = 0;
+#pragma unroll
+    for (int k = 0; k < N; k++) terms[k] = exp(terms[k] - shift), partial += terms[k];
+    added += partial;
+    args.out.write_run(start + int64(run) * N, terms);
+  });
+  added = team.sum(added);
+
+  const Real shrink = peak > old_peak ? exp(old_peak - peak) : 1;
+  if (leads) args.peak[row] = peak, args.total[row] = args.total[row] * shrink + added;
+  if (exists && shrink != 1) {
+    Real* const sums = args.sums + row * args.width;
+    for_each_element(
+        team, args.width, 0, 0, [&](int at) { return sums[at]; }, [&](int at, Real sum) { sums[at] = sum * shrink; });
+  }
+}
+
+template <class Real>
+struct GradientArguments : Tile<Real> {
+  const Real *shift, *factor, *share;
+};
+
+// A thread takes a run of classes.
+template <class Real, int N>
+__global__ void softmax_gradient(const __grid_constant__ GradientArguments<Real> args) {
+  const int64 at = thread_number() * N, row = at / args.classes, first = args.first + at % args.classes;
+  if (row >= args.rows) return;
+  Run<Real, N> run = load_run<N>(args.logits + at);
+  const Real shift = args.shift[row], factor = args.factor[row], share = args.share[row];
+  const int64 label = args.labels[row];
+#pragma unroll
+  for (int k = 0; k < N; k++) run[k] = factor * exp(run[k] - shift) - (first + k == label ? share : 0);
+  args.out.write_run(at, run);
+}

@@ -1,0 +1,53 @@
+"""Launches tiled_softmax.cu."""
+
+from ..backend import DeviceArray
+from .compiler import Source
+from .launching import MOST_THREADS, REALS, Kernels, flat, instance, members, pointer, run_length, run_lengths
+
+SOURCE = Source(
+    "tiled_softmax.cu",
+    tuple(instance(name, *each) for name in ("softmax_terms", "softmax_gradient") for each in run_lengths(REALS)),
+)
+
+
+def _tile(first: int, logits: DeviceArray, labels: DeviceArray, out: DeviceArray) -> tuple[int, ...]:
+    """The fields of a `Tile`."""
+    # Narrower rows would lie over the logits of other rows, whose threads may not have read them yet.
+    if pointer(out) == pointer(logits) and out.dtype != logits.dtype:
+        raise ValueError(f"out is {out.dtype}, so it cannot lie over logits that are {logits.dtype}")
+    return pointer(logits), *flat(out), pointer(labels), first, *logits.shape
+
+
+def softmax_terms(
+    kernels: Kernels,
+    first: int,
+    *,
+    logits: DeviceArray,
+    labels: DeviceArray,
+    peak: DeviceArray,
+    total: DeviceArray,
+    picked: DeviceArray,
+    out: DeviceArray,
+    sums: DeviceArray | None = None,
+) -> None:
+    rows, classes = logits.shape
+    length, width = run_length(classes, logits, out), 0 if sums is None else sums.shape[1]
+    size = members(classes // length, 8, MOST_THREADS)
+    integers = *_tile(first, logits, labels, out), *map(pointer, (peak, picked, sums, total)), width, size
+    kernels.launch_teams(instance("softmax_terms", logits.dtype, length), rows, size, integers)
+
+
+def softmax_gradient(
+    kernels: Kernels,
+    first: int,
+    *,
+    logits: DeviceArray,
+    labels: DeviceArray,
+    shift: DeviceArray,
+    factor: DeviceArray,
+    share: DeviceArray,
+    out: DeviceArray,
+) -> None:
+    length = run_length(logits.shape[1], logits, out)
+    integers = *_tile(first, logits, labels, out), *map(pointer, (shift, factor, share))
+    kernels.launch_threads(instance("softmax_gradient", logits.dtype, length), logits.size // length, integers)

@@ -1,0 +1,101 @@
+"""What a tiled head is made of: matrix products, and the softmax over a tile of classes."""
+
+import itertools
+
+import numpy as np
+import pytest
+from numpy import inf, nan
+from numpy.testing import assert_array_equal
+from support.launches import call, poisoned
+from support.oracle import FLOATS, assert_close, normal
+
+from lossd.server.kernels import Launch
+
+FIRST = 1000
+EACH_TYPE = pytest.mark.parametrize(
+    ("factor", "real"), [("bfloat16", "float32"), ("float32", "float32"), ("float64", "float64")]
+)
+TILES = {
+    "a thread a row": ((131, 3), 0),
+    "part of a warp": ((21, 200), 0),
+    "a block a row": ((5, 4100), 0),
+    "a block a row, an odd width": ((5, 777), 0),
+    "unaligned": ((9, 64), 1),
+}
+
+
+def test_only_bfloat16_factors_are_narrower_than_the_arithmetic(backend):
+    chosen = {each: backend.factor_type(np.dtype(each)).name for each in FLOATS}
+    assert chosen == {"bfloat16": "bfloat16", "float16": "float32", "float32": "float32", "float64": "float64"}
+
+
+def multiply(backend, options, *, a, b, before, out):
+    transpose_a, transpose_b, add = options
+    out[...] = before
+    backend.matmul(a.T if transpose_a else a, b.T if transpose_b else b, out, add=add)
+
+
+@EACH_TYPE
+@pytest.mark.parametrize(("m", "k", "n"), [(24, 256, 40), (1, 5, 3), (5, 1, 3), (5, 3, 1)])
+def test_products_keep_the_digits_of_their_result(backend, rng, m, k, n, factor, real):
+    """The tolerance is far below what TF32 or a sum in bfloat16 would lose."""
+    a, b = normal(rng, (m, k), factor), normal(rng, (k, n), factor)
+    for options in itertools.product([False, True], repeat=3):
+        transpose_a, transpose_b, add = options
+        before, out = normal(rng, (m, n), real) if add else poisoned((m, n), real), poisoned((m, n), real)
+        reads = {"a": a.T if transpose_a else a, "b": b.T if transpose_b else b, "before": before}
+        backend.run([Launch(multiply, options, reads, {"out": out}, {}, m)])
+        assert_close(out, a.astype("float64") @ b.astype("float64") + (before if add else 0))
+
+
+def draw_tile(rng, shape, factor, real):
+    """Labels lie at both ends of the tile, just outside it, and far away. `out` lies over the logits if it can."""
+    labels = FIRST + rng.integers(shape[1], size=shape[0])
+    labels[:5] = FIRST, FIRST + shape[1] - 1, FIRST - 1, FIRST + shape[1], -(2**63)
+    logits, marked = normal(rng, shape, real), labels[:, None] == FIRST + np.arange(shape[1])
+    out = {"over": "logits"} if factor == real else {"out": poisoned(shape, factor)}
+    return {"logits": logits, "labels": labels, **out}, logits.astype("float64"), marked
+
+
+@EACH_TYPE
+@pytest.mark.parametrize("tile", TILES)
+def test_a_tile_joins_the_running_softmax(backend, rng, tile, factor, real):
+    shape, skew = TILES[tile]
+    arguments, logits, marked = draw_tile(rng, shape, factor, real)
+    old_peak = (logits.max(axis=1) + np.resize([-1, 1, -inf], shape[0])).astype(real)
+    total, sums, picked = rng.uniform(1, 9, shape[0]), normal(rng, (shape[0], 37), real), normal(rng, shape[0], real)
+    state = {"peak": old_peak, "total": total, "picked": picked, "sums": sums}
+    after = call(backend, "softmax_terms", FIRST, skew=skew, **arguments, **state)
+
+    peak = np.maximum(old_peak, logits.max(axis=1))
+    terms, shrink = np.exp(logits - peak[:, None]), np.exp(old_peak - peak)
+    assert_array_equal(after.peak, peak)
+    assert_array_equal(after.picked, np.where(marked.any(axis=1), (logits * marked).sum(axis=1), picked))
+    assert_close(after.out, terms)
+    assert_close(after.total, total * shrink + terms.sum(axis=1), arithmetic=np.dtype(real))
+    assert_close(after.sums, sums * shrink[:, None])
+
+
+def test_rows_that_are_not_finite_stay_apart(backend):
+    logits = np.array([[-inf, -inf], [-inf, nan], [0, nan], [0, inf], [-inf, 1e8]], "float32")
+    state = {"peak": np.full(5, -inf, "float32"), "total": np.zeros(5), "picked": np.zeros(5, "float32")}
+    after = call(backend, "softmax_terms", 0, logits=logits, labels=np.full(5, -100), over="logits", **state)
+    assert_array_equal(after.total, [0, nan, nan, nan, 1])
+    assert_array_equal(after.peak[[0, 4]], [-inf, 1e8])
+    assert_array_equal(after.out[[0, 4]], [[0, 0], [0, 1]])
+
+
+@EACH_TYPE
+@pytest.mark.parametrize("tile", TILES)
+def test_a_tiles_gradient(backend, rng, tile, factor, real):
+    shape, skew = TILES[tile]
+    arguments, logits, marked = draw_tile(rng, shape, factor, real)
+    shift, (scale, share) = logits.max(axis=1).astype(real), normal(rng, (2, shape[0]), real)
+    out = call(backend, "softmax_gradient", FIRST, shift=shift, factor=scale, share=share, skew=skew, **arguments).out
+    assert_close(out, scale[:, None] * np.exp(logits - shift[:, None]) - share[:, None] * marked)
+
+
+def test_a_narrower_result_cannot_lie_over_the_logits(backend):
+    logits, others = backend.xp.empty((2, 8), "float32"), dict.fromkeys(["labels", "shift", "factor", "share"])
+    with pytest.raises(ValueError, match="cannot lie over logits"):
+        backend.softmax_gradient(0, logits=logits, out=logits.view("bfloat16"), **others)
