@@ -3,7 +3,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet
-PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos lossd/protos/lossd.proto \
+PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos $(addprefix lossd/,$(wildcard protos/*.proto)) \
 	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 
@@ -28,6 +28,10 @@ lint: .venv/dev
 	$(IN_TMP) $(PROTOC); for stub in $$tmp/lossd/protos/*; do \
 		cmp $$stub protos/$${stub##*/} || { echo "The stubs are stale: run 'make stubs'."; exit 1; }; \
 	done
+
+# Needs buf on the PATH. The .proto files import each other by their place in the installed package.
+lint-protos:
+	$(IN_TMP) mkdir -p $$tmp/lossd/protos; cp protos/*.proto $$tmp/lossd/protos; cp protos/buf.yaml $$tmp; buf lint $$tmp
 
 stubs: .venv/dev
 	$(IN_TMP) $(PROTOC); cp $$tmp/lossd/protos/* protos/

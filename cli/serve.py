@@ -54,6 +54,8 @@ def _size(text: str) -> int:
     size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
     if size < 10**6:
         raise typer.BadParameter(f"{text!r} is less than 1MB. Give a unit, as in 8GiB.")
+    if size > 2**60:
+        raise typer.BadParameter(f"{text!r} is more than any machine has.")
     return size
 
 
@@ -108,6 +110,17 @@ def serve(
             metavar="SECONDS",
         ),
     ] = Settings.connection_seconds,
+    load: Annotated[
+        list[Path] | None,
+        _option("load", "A safetensors file whose tensors every run can read. May be repeated.", metavar="FILE"),
+    ] = None,
+    name: Annotated[
+        str | None, _option("name", "Makes the server save its parameters when it stops, and restore them at start.")
+    ] = None,
+    state_dir: Annotated[
+        Path | None,
+        _option("state-dir", "Where checkpoints go.", metavar="DIR", show_default="the user's state folder"),
+    ] = None,
     tls_cert: Annotated[Path | None, _file("tls-cert", "The server's certificate chain, in PEM.")] = None,
     tls_key: Annotated[Path | None, _file("tls-key", "The certificate's key.")] = None,
     tls_client_ca: Annotated[
@@ -144,6 +157,9 @@ def serve(
         token_file=token_file,
         token=os.environ.get("LOSSD_TOKEN", "").strip(),
         insecure=insecure,
+        load=load or (),
+        name=name,
+        state_dir=state_dir,
         **{k: v for k, v in limits.items() if v},
     )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain

@@ -5,11 +5,15 @@ with connect() as client:
 """
 
 from ..protos.errors import (
+    AlreadyExists,
     Cancelled,
+    Conflict,
     DeadlineExceeded,
     InvalidArgument,
     LossdError,
+    NotFound,
     Overloaded,
+    StorageError,
     TooLarge,
     Unauthenticated,
     Unavailable,
@@ -17,22 +21,30 @@ from ..protos.errors import (
 from ..protos.tensors import Spec
 from ._client import Client, connect
 from ._credentials import TLS
+from ._handles import Handle, Normal, Uniform
 from ._private import PrivateServer
 from ._results import Results
 
 __all__ = [
     "TLS",
+    "AlreadyExists",
     "Cancelled",
     "Client",
+    "Conflict",
     "DeadlineExceeded",
+    "Handle",
     "InvalidArgument",
     "LossdError",
+    "Normal",
+    "NotFound",
     "Overloaded",
     "PrivateServer",
     "Results",
     "Spec",
+    "StorageError",
     "TooLarge",
     "Unauthenticated",
     "Unavailable",
+    "Uniform",
     "connect",
 ]

@@ -8,15 +8,20 @@ from ..protos import lossd_pb2 as pb
 from ..protos.errors import InvalidArgument, quoted
 from ..protos.tensors import Array, Spec, decode_specs
 from ._arrays import as_array
-from ._headers import call_header, could_be_attribute, infer_shape_request, names
+from ._handles import Handle
+from ._headers import Request, call_request, could_be_attribute, infer_shape_request, names
 from ._results import Results
 
 Arrays = TypeVar("Arrays")
 Specs = TypeVar("Specs")
 Ops = TypeVar("Ops")
 
-Tensor = Any  # whatever NumPy or DLPack reads
+Tensor = Any  # whatever NumPy or DLPack reads, or a Handle
 Names = str | Iterable[str]
+
+
+def _as_input(name: str, tensor: Tensor, elements: str) -> Array | Handle:
+    return tensor if type(tensor) is Handle else as_array(name, tensor, elements)
 
 
 class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
@@ -120,29 +125,31 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
     ) -> Arrays:
         """Needs no declaration, and so no call to fetch it."""
 
-        def request() -> tuple[bytes, Iterable[Array]]:
+        def request() -> Request:
             inputs = {
-                name: as_array(name, tensor, "integer or float" if name == "target" else "float")
+                name: _as_input(name, tensor, "integer or float" if name == "target" else "float")
                 for name, tensor in required.items()
             }
             for name, tensor in optional.items():
                 if tensor is not None:
-                    inputs[name] = as_array(name, tensor, "float")
-            return call_header(pb.METHOD_CROSS_ENTROPY, op, inputs, attributes, names(wanted)), inputs.values()
+                    inputs[name] = _as_input(name, tensor, "float")
+            return call_request(pb.METHOD_CROSS_ENTROPY, op, inputs, attributes, names(wanted))
 
         return self._compute(request, timeout)
 
     def _call_op(
         self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
     ) -> Arrays:
-        def request() -> tuple[bytes, Iterable[Array]]:
-            inputs, attributes = self._sort(op, arguments, timeout)
-            for name, each in inputs.items():
-                if isinstance(each, Spec):
-                    raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes.")
-            return call_header(method, op, inputs, attributes, names(wanted)), inputs.values()
+        return self._compute(lambda: self._op_request(method, op, arguments, wanted, timeout), timeout)
 
-        return self._compute(request, timeout)
+    def _op_request(
+        self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
+    ) -> Request:
+        inputs, attributes = self._sort(op, arguments, timeout)
+        for name, each in inputs.items():
+            if isinstance(each, Spec):
+                raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes.")
+        return call_request(method, op, inputs, attributes, names(wanted))
 
     def _sort(
         self, op: str, arguments: Mapping[str, Any], timeout: float | None
@@ -160,7 +167,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
             else:  # either choice gets the server's diagnosis, if the value can be sent that way
                 elements = "numeric" if name == "grad_output" or not could_be_attribute(value) else None
             if elements:
-                inputs[name] = value if isinstance(value, Spec) else as_array(name, value, elements)
+                inputs[name] = value if isinstance(value, Spec) else _as_input(name, value, elements)
             else:
                 attributes[name] = value
         return inputs, attributes
@@ -170,7 +177,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         """For each op, the elements of each of its inputs, and None for each of its attributes."""
 
     @abc.abstractmethod
-    def _compute(self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None) -> Arrays:
+    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Arrays:
         """Make a call on the stream. The request is built here, so that its errors arrive as others do."""
 
     @abc.abstractmethod

@@ -1,40 +1,38 @@
 """The client in its blocking and non-blocking forms, and `connect`."""
 
-import numbers
-import os
+import functools
 import queue
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
-
-import grpc
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from ..protos import lossd_pb2 as pb
 from ..protos.addresses import unix_path
-from ..protos.errors import Cancelled, InvalidArgument, LossdError, quoted
+from ..protos.errors import Cancelled, InvalidArgument, LossdError
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.tensors import Array, Spec
+from ._arrays import as_array
 from ._calls import Calls
 from ._credentials import TLS, Credentials, File, chosen_tls, variable
 from ._exchange import Exchange, Outcome
 from ._future import CallFuture
+from ._headers import Request
+from ._link import Link, checked_seconds
+from ._parameters import ParameterCalls, checked_name
 from ._private import PrivateServer
 from ._results import Results
 from ._route import Route, split_addresses
-from ._rpcs import Rpc
 from ._timers import DeliveryThread
-from ._transport import Transport
 
-_LONGEST_TIMEOUT = 1e8  # three years, which gRPC can still express
-
-# Transports that a child process inherited. Using, closing or freeing one can hang it, or harm its parent.
-_inherited: set[Transport] = set()
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def connect(
     address: str | Sequence[str] | None = None,
     *,
+    run: str = "",
     timeout: float = 300.0,
     patience: float | None = None,
     tls: TLS | bool | None = None,
@@ -46,75 +44,64 @@ def connect(
     Calls are spread over the replicas of a list, or of a name with several addresses.
     Without an address it uses LOSSD_ADDRESS, or else starts a private server, which ends with the client.
 
+    `run` scopes the names of resident parameters and checkpoints, so that jobs can share a server.
+
     `timeout` is the seconds that a call may take unless it is given its own. Of those it spends at most `patience`
     on trying again while no server can be reached: by default 30, but 1 until a server has first answered.
 
     `tls` defaults to LOSSD_TLS_CA, LOSSD_TLS_CLIENT_CERT, LOSSD_TLS_CLIENT_KEY and LOSSD_TLS_SERVER_NAME, and the
     token to LOSSD_TOKEN_FILE or else LOSSD_TOKEN. `tls=False` and `token=""` turn them off.
     """
-    timeout, patience = _checked(timeout), None if patience is None else _checked(patience, "patience")
+    timeout, patience = checked_seconds(timeout), None if patience is None else checked_seconds(patience, "patience")
+    run = checked_name("run", run)
     if address is None:
         address = variable("LOSSD_ADDRESS")
     if address is None:
         server = PrivateServer()
-        return Client(Route([server.address], Credentials(), patience=0), timeout, server)  # nothing would restart it
+        return Client(
+            Link(Route([server.address], Credentials(), patience=0), run, timeout, server)
+        )  # none restarts it
     try:
         addresses = split_addresses(address)
         credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
         route = Route(addresses, credentials, patience)
     except ValueError as error:
         raise InvalidArgument(str(error)) from None
-    return Client(route, timeout)
+    return Client(Link(route, run, timeout))
 
 
-def _checked(seconds: object, name: str = "timeout") -> float:
-    if not isinstance(seconds, numbers.Real) or seconds != seconds:
-        raise InvalidArgument(f"{name} must be a number of seconds; got {quoted(seconds)}.")
-    return min(max(float(seconds), 0.0), _LONGEST_TIMEOUT)
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_snapshot(each) for each in value]
+    return as_array("a tensor", value, "numeric").copy() if hasattr(value, "__dlpack__") else value
 
 
-class _Link:
-    """What the two forms of a client share."""
+def _on_a_thread(
+    call: Callable[Concatenate[ParameterCalls, Arguments], Result],
+) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
+    """The non-blocking form of a call on parameters. These are few and long, and cannot be cancelled."""
 
-    def __init__(self, route: Route, timeout: float, server: PrivateServer | None) -> None:
-        self._timeout, self._server = timeout, server
-        self._transport = Transport(route, server)
-        self._declarations: dict[str, dict[str, str | None]] = {}
-        self._closed = False
+    def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
+        future: CallFuture[Result] = CallFuture()
+        future.set_running_or_notify_cancel()
+        blocking = functools.partial(
+            call,
+            _Blocking(futures._link),
+            *map(_snapshot, arguments),
+            **{name: _snapshot(value) for name, value in keywords.items()},
+        )
 
-    def transport(self) -> Transport:
-        if self._closed:
-            raise Cancelled("the client is closed.")
-        if self._transport.pid != os.getpid():
-            _inherited.add(self._transport)
-            self._transport = Transport(self._transport.route, self._server)
-        return self._transport
+        def run() -> None:
+            try:
+                future.set_result(blocking())
+            except Exception as error:
+                future.set_exception(error)
 
-    def seconds(self, timeout: float | None) -> float:
-        return self._timeout if timeout is None else _checked(timeout)
+        threading.Thread(target=run, name="lossd-call", daemon=True).start()
+        return future
 
-    def declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
-        if not self._declarations:
-            self._declarations = {
-                op.name: {each.name: None for each in op.attributes} | {each.name: each.elements for each in op.inputs}
-                for op in self.ask("ListOps", pb.ListOpsRequest(), timeout).ops
-            }
-        return self._declarations
-
-    def rpc(self, stub: Callable[[grpc.Channel], Any], timeout: float | None, *, large: bool = False) -> Rpc:
-        return Rpc(self.transport(), stub, self.seconds(timeout), large=large)
-
-    def ask(self, rpc: str, request: Any, timeout: float | None) -> Any:
-        return self.rpc(LossServiceStub, timeout).run(lambda stub, **options: getattr(stub, rpc)(request, **options))
-
-    def close(self) -> None:
-        self._closed = True
-        if self._transport.pid == os.getpid():
-            self._transport.close()
-        else:
-            _inherited.add(self._transport)
-        if self._server:
-            self._server.close()
+    start.__doc__ = call.__doc__
+    return start
 
 
 class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
@@ -123,15 +110,25 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
     The first call that names an op waits for the server's list of ops.
     """
 
-    def __init__(self, link: _Link) -> None:
+    put = _on_a_thread(ParameterCalls.put)
+    attach = _on_a_thread(ParameterCalls.attach)
+    get = _on_a_thread(ParameterCalls.get)
+    list_parameters = _on_a_thread(ParameterCalls.list_parameters)
+    delete = _on_a_thread(ParameterCalls.delete)
+    accumulate = _on_a_thread(ParameterCalls.accumulate)
+    sync = _on_a_thread(ParameterCalls.sync)
+    step = _on_a_thread(ParameterCalls.step)
+    skip = _on_a_thread(ParameterCalls.skip)
+    save = _on_a_thread(ParameterCalls.save)
+    load = _on_a_thread(ParameterCalls.load)
+
+    def __init__(self, link: Link) -> None:
         self._link = link
 
     def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
         return self._link.declarations(timeout)
 
-    def _compute(
-        self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None
-    ) -> Future[Results[Array]]:
+    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Future[Results[Array]]:
         future: CallFuture[Results[Array]] = CallFuture()
         try:
             header, arrays = request()
@@ -155,28 +152,14 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
         return future
 
 
-class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
-    """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
-
-    def __init__(self, route: Route, timeout: float, server: PrivateServer | None = None) -> None:
-        self.address = route.name
-        self._link = _Link(route, timeout, server)
-        self.futures = Futures(self._link)
-
-    def close(self) -> None:
-        """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""
-        self._link.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+class _Blocking(ParameterCalls):
+    def __init__(self, link: Link) -> None:
+        self._link = link
 
     def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
         return self._link.declarations(timeout)
 
-    def _compute(self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None) -> Results[Array]:
+    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Results[Array]:
         if isinstance(threading.current_thread(), DeliveryThread):
             raise LossdError(
                 "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
@@ -195,4 +178,22 @@ class Client(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]]):
         return outcome
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        return read(self._link.ask(rpc, request(), timeout))
+        return read(self._link.ask(LossServiceStub, rpc, request(), timeout))
+
+
+class Client(_Blocking):
+    """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self.address, self.run, self.futures = link.address, link.run, Futures(link)
+
+    def close(self) -> None:
+        """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -3,7 +3,7 @@
 import copy
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,9 +41,9 @@ class Exchange:
         self._reply: Outcome | list[int] | None = None
         self._done = False
 
-    def start(self, arrays: Iterable[Array], *, copy: bool) -> None:
+    def start(self, arrays: list[Array], *, copy: bool) -> None:
         """Without `copy`, the arrays are read until the outcome is delivered."""
-        self._stage(list(arrays), copy)
+        self._stage(arrays, copy)
         self._transport.watch(self)
         self._send()
 
@@ -99,7 +99,7 @@ class Exchange:
 
     def on_frame(self, frame: pb.ReplyFrame) -> list[Array]:
         header = frame.header
-        if not header:
+        if not header and (frame.room or frame.HasField("error")):
             self._reply = frame.room[:] or errors.from_frame(frame.error)
             return []
         slots, regions, awaited, results = result_slots(header), self._regions, [], {}

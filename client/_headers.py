@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import encode_attributes
 from ..protos.errors import InvalidArgument, quoted
 from ..protos.tensors import Array, Slot, Spec, decode_specs, encode_specs
+from ._handles import Handle
+
+Request: TypeAlias = tuple[bytes, list[Array]]  # a call's header, and the tensors that it sends
 
 _PLAIN = frozenset([bool, int, float, str])
 
@@ -55,16 +58,23 @@ def _bad_names(*given: object) -> InvalidArgument:
     return InvalidArgument(f"names must be strings of valid Unicode; got {', '.join(map(quoted, given))}")
 
 
-def call_header(
+def call_request(
     method: pb.Method,
     op: str,
-    inputs: Mapping[str, Array],
+    inputs: Mapping[str, Array | Handle],
     attributes: Mapping[str, Any],
     wanted: tuple[str, ...],
-) -> bytes:
-    specs = tuple([(name, array.shape, array.dtype) for name, array in inputs.items()])
+) -> Request:
+    specs: list[tuple[Any, ...]] = []
+    arrays = []
+    for name, each in inputs.items():
+        if isinstance(each, Handle):
+            specs.append((name, each.shape, each.dtype, each.run, each.name))
+        else:
+            specs.append((name, each.shape, each.dtype))
+            arrays.append(each)
     try:
-        return _encode(method, op, specs, wanted, **plain_attributes(attributes))
+        return _encode(method, op, tuple(specs), wanted, **plain_attributes(attributes)), arrays
     except (TypeError, UnicodeError):
         encode_attributes(plain_attributes(attributes))  # names the attribute, if one is the cause
         raise _bad_names(op, *inputs, *attributes, *wanted) from None
@@ -72,7 +82,10 @@ def call_header(
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _encode(method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any) -> bytes:
-    inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype in specs})
+    inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype, *_ in specs})
+    for message, (_, _, _, *resident) in zip(inputs, specs):
+        if resident:
+            message.parameter.run, message.parameter.name = resident
     header = pb.CallHeader(method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted)
     return header.SerializeToString(deterministic=True)
 

@@ -14,7 +14,7 @@ from ..protos.tensors import Array, Spec, encode_specs
 from ._arrays import as_array
 from ._calls import Calls, Names, Tensor
 from ._handles import Drawn, Handle
-from ._headers import plain_attributes, with_tickets
+from ._headers import plain_attributes
 from ._link import Link
 from ._results import Results
 from ._transfers import Progress, download, upload
@@ -108,7 +108,9 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         header, arrays = self._op_request(
             pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, wanted, timeout
         )
-        header = with_tickets(header, [handle.ticket() for handle in handles])
+        header = (
+            header + pb.CallHeader(tickets=[handle.ticket() for handle in handles]).SerializeToString()
+        )  # which merges
         try:
             self._compute(lambda: (header, arrays), timeout)
         except (InvalidArgument, TooLarge, Conflict, NotFound):
@@ -125,6 +127,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
 
     def step(
         self,
+        /,
         parameters: Handles | Mapping[Handle, Mapping[str, Any]],
         algorithm: str | None = None,
         *,
@@ -148,21 +151,23 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
     def save(self, checkpoint: str, *, timeout: float | None = None) -> None:
         """Write the run's parameters and their optimizer state to the server's state folder, whole or not at all."""
         self._tell(
-            "Save", messages.SaveRequest(run=self._link.run, checkpoint=_text("checkpoint", checkpoint)), timeout
+            "Save", messages.SaveRequest(run=self._link.run, checkpoint=checked_name("checkpoint", checkpoint)), timeout
         )
 
     def load(self, checkpoint: str, *, timeout: float | None = None) -> dict[str, Handle]:
-        """Put a checkpoint's parameters in the place of any with their names. Older handles can no longer train them."""
+        """Replace the parameters that a checkpoint holds. Older handles to them can read but not train."""
         return _by_name(
             self._tell(
-                "Load", messages.LoadRequest(run=self._link.run, checkpoint=_text("checkpoint", checkpoint)), timeout
+                "Load",
+                messages.LoadRequest(run=self._link.run, checkpoint=checked_name("checkpoint", checkpoint)),
+                timeout,
             )
         )
 
     def _name(self, parameter: str | Handle) -> pb.ParameterName:
         if isinstance(parameter, Handle):
             return pb.ParameterName(run=parameter.run, name=parameter.name)
-        return pb.ParameterName(run=self._link.run, name=_text("parameter", parameter))
+        return pb.ParameterName(run=self._link.run, name=checked_name("parameter", parameter))
 
     def _tell(self, rpc: str, request: Any, timeout: float | None) -> Any:
         return self._link.rpc_to_one(ParameterServiceStub, timeout).run(
@@ -182,7 +187,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
             handle.follow(info)
 
 
-def _text(what: str, name: object) -> str:
+def checked_name(what: str, name: object) -> str:
     if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
         raise InvalidArgument(f"a {what}'s name must be a string of valid Unicode; got {quoted(name)}.")
     return name

@@ -16,13 +16,13 @@ from ..protos.errors import Unavailable
 _log = logging.getLogger("lossd.server")
 
 _LONGEST_TEMP_FOLDER = 75  # a socket's whole path has room for about 100 bytes
-_NOT_INHERITED = "LOSSD_TLS_", "LOSSD_TOKEN", "LOSSD_INSECURE", "LOSSD_LOG_FORMAT"
+_NOT_INHERITED = "LOSSD_NAME", "LOSSD_TLS_", "LOSSD_TOKEN", "LOSSD_INSECURE", "LOSSD_LOG_FORMAT"
 
 
 class PrivateServer:
     """A ready server on a Unix socket that only this user can reach. It ends with this object or process.
 
-    It takes its settings from the LOSSD_* variables, apart from its addresses and security. With `metrics` it
+    It takes its settings from the LOSSD_* variables, apart from its addresses, security and name. With `metrics` it
     exports them on a free loopback port, `metrics_address`. Its log goes to the logger "lossd.server".
     """
 

@@ -73,6 +73,30 @@ class Unauthenticated(LossdError, PermissionError):
     code, reason = grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED"
 
 
+class NotFound(LossdError, LookupError):
+    """The server has no such parameter or checkpoint."""
+
+    code, reason = grpc.StatusCode.NOT_FOUND, "NOT_FOUND"
+
+
+class AlreadyExists(LossdError):
+    """A parameter has that name."""
+
+    code, reason = grpc.StatusCode.ALREADY_EXISTS, "ALREADY_EXISTS"
+
+
+class Conflict(LossdError):
+    """The caller and the server disagree on where training stands, and the message says how to go on."""
+
+    code, reason = grpc.StatusCode.FAILED_PRECONDITION, "FAILED_PRECONDITION"
+
+
+class StorageError(LossdError):
+    """The server cannot write a checkpoint, or cannot read one."""
+
+    code, reason = grpc.StatusCode.DATA_LOSS, "DATA_LOSS"
+
+
 _BY_REASON = {kind.reason: kind for kind in LossdError.__subclasses__()}
 # Without a reason, RESOURCE_EXHAUSTED is gRPC's own refusal of an oversized message.
 _BY_CODE = {kind.code: kind for kind in LossdError.__subclasses__() if kind is not Overloaded}

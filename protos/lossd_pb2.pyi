@@ -49,27 +49,57 @@ METHOD_FORWARD: Method
 METHOD_BACKWARD: Method
 METHOD_CROSS_ENTROPY: Method
 
+class ParameterName(_message.Message):
+    __slots__ = ("run", "name")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    name: str
+    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("parameter", "incarnation", "round", "rank", "world_size", "writer", "sequence")
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    parameter: ParameterName
+    incarnation: int
+    round: int
+    rank: int
+    world_size: int
+    writer: int
+    sequence: int
+    def __init__(self, parameter: _Optional[_Union[ParameterName, _Mapping]] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., writer: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "values")
+    __slots__ = ("dtype", "shape", "data", "values", "parameter")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     values: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+    parameter: ParameterName
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., parameter: _Optional[_Union[ParameterName, _Mapping]] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
-    __slots__ = ("name", "dtype", "shape")
+    __slots__ = ("name", "dtype", "shape", "parameter")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+    parameter: ParameterName
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., parameter: _Optional[_Union[ParameterName, _Mapping]] = ...) -> None: ...
 
 class Attribute(_message.Message):
     __slots__ = ("integer", "number", "text", "flag", "integers")
@@ -130,7 +160,7 @@ class ForwardResponse(_message.Message):
     def __init__(self, outputs: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class BackwardRequest(_message.Message):
-    __slots__ = ("op", "inputs", "attributes", "grad_output", "gradients")
+    __slots__ = ("op", "inputs", "attributes", "grad_output", "gradients", "tickets")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,12 +180,14 @@ class BackwardRequest(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     GRAD_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.MessageMap[str, Tensor]
     attributes: _containers.MessageMap[str, Attribute]
     grad_output: Tensor
     gradients: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., grad_output: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ...) -> None: ...
+    tickets: _containers.RepeatedCompositeFieldContainer[Ticket]
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Tensor]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., grad_output: _Optional[_Union[Tensor, _Mapping]] = ..., gradients: _Optional[_Iterable[str]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
 
 class BackwardResponse(_message.Message):
     __slots__ = ("gradients",)
@@ -171,7 +203,7 @@ class BackwardResponse(_message.Message):
     def __init__(self, gradients: _Optional[_Mapping[str, Tensor]] = ...) -> None: ...
 
 class CrossEntropyRequest(_message.Message):
-    __slots__ = ("logits", "target", "weight", "sample_weight", "grad_output", "reduction", "ignore_index", "denominator", "axis", "label_smoothing", "z_loss", "softcap", "logit_scale", "outputs")
+    __slots__ = ("logits", "target", "weight", "sample_weight", "grad_output", "reduction", "ignore_index", "denominator", "axis", "label_smoothing", "z_loss", "softcap", "logit_scale", "outputs", "hidden", "linear_weight", "linear_bias")
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +218,9 @@ class CrossEntropyRequest(_message.Message):
     SOFTCAP_FIELD_NUMBER: _ClassVar[int]
     LOGIT_SCALE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    LINEAR_BIAS_FIELD_NUMBER: _ClassVar[int]
     logits: Tensor
     target: Tensor
     weight: Tensor
@@ -200,10 +235,13 @@ class CrossEntropyRequest(_message.Message):
     softcap: float
     logit_scale: float
     outputs: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, logits: _Optional[_Union[Tensor, _Mapping]] = ..., target: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[_Union[Tensor, _Mapping]] = ..., sample_weight: _Optional[_Union[Tensor, _Mapping]] = ..., grad_output: _Optional[_Union[Tensor, _Mapping]] = ..., reduction: _Optional[str] = ..., ignore_index: _Optional[int] = ..., denominator: _Optional[float] = ..., axis: _Optional[int] = ..., label_smoothing: _Optional[float] = ..., z_loss: _Optional[float] = ..., softcap: _Optional[float] = ..., logit_scale: _Optional[float] = ..., outputs: _Optional[_Iterable[str]] = ...) -> None: ...
+    hidden: Tensor
+    linear_weight: Tensor
+    linear_bias: Tensor
+    def __init__(self, logits: _Optional[_Union[Tensor, _Mapping]] = ..., target: _Optional[_Union[Tensor, _Mapping]] = ..., weight: _Optional[_Union[Tensor, _Mapping]] = ..., sample_weight: _Optional[_Union[Tensor, _Mapping]] = ..., grad_output: _Optional[_Union[Tensor, _Mapping]] = ..., reduction: _Optional[str] = ..., ignore_index: _Optional[int] = ..., denominator: _Optional[float] = ..., axis: _Optional[int] = ..., label_smoothing: _Optional[float] = ..., z_loss: _Optional[float] = ..., softcap: _Optional[float] = ..., logit_scale: _Optional[float] = ..., outputs: _Optional[_Iterable[str]] = ..., hidden: _Optional[_Union[Tensor, _Mapping]] = ..., linear_weight: _Optional[_Union[Tensor, _Mapping]] = ..., linear_bias: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class CrossEntropyResponse(_message.Message):
-    __slots__ = ("loss", "grad", "total_weight", "lse", "argmax", "entropy", "grad_target")
+    __slots__ = ("loss", "grad", "total_weight", "lse", "argmax", "entropy", "grad_target", "grad_linear_weight", "grad_linear_bias", "normalizer")
     LOSS_FIELD_NUMBER: _ClassVar[int]
     GRAD_FIELD_NUMBER: _ClassVar[int]
     TOTAL_WEIGHT_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +249,9 @@ class CrossEntropyResponse(_message.Message):
     ARGMAX_FIELD_NUMBER: _ClassVar[int]
     ENTROPY_FIELD_NUMBER: _ClassVar[int]
     GRAD_TARGET_FIELD_NUMBER: _ClassVar[int]
+    GRAD_LINEAR_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_LINEAR_BIAS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZER_FIELD_NUMBER: _ClassVar[int]
     loss: Tensor
     grad: Tensor
     total_weight: Tensor
@@ -218,7 +259,10 @@ class CrossEntropyResponse(_message.Message):
     argmax: Tensor
     entropy: Tensor
     grad_target: Tensor
-    def __init__(self, loss: _Optional[_Union[Tensor, _Mapping]] = ..., grad: _Optional[_Union[Tensor, _Mapping]] = ..., total_weight: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., argmax: _Optional[_Union[Tensor, _Mapping]] = ..., entropy: _Optional[_Union[Tensor, _Mapping]] = ..., grad_target: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+    grad_linear_weight: Tensor
+    grad_linear_bias: Tensor
+    normalizer: Tensor
+    def __init__(self, loss: _Optional[_Union[Tensor, _Mapping]] = ..., grad: _Optional[_Union[Tensor, _Mapping]] = ..., total_weight: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., argmax: _Optional[_Union[Tensor, _Mapping]] = ..., entropy: _Optional[_Union[Tensor, _Mapping]] = ..., grad_target: _Optional[_Union[Tensor, _Mapping]] = ..., grad_linear_weight: _Optional[_Union[Tensor, _Mapping]] = ..., grad_linear_bias: _Optional[_Union[Tensor, _Mapping]] = ..., normalizer: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class InferShapeRequest(_message.Message):
     __slots__ = ("op", "inputs", "attributes", "outputs")
@@ -303,7 +347,7 @@ class OpInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[OpInfo.Input, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[OpInfo.Option, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OpInfo.Output, _Mapping]]] = ...) -> None: ...
 
 class CallHeader(_message.Message):
-    __slots__ = ("method", "op", "inputs", "attributes", "wanted")
+    __slots__ = ("method", "op", "inputs", "attributes", "wanted", "tickets")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -316,12 +360,14 @@ class CallHeader(_message.Message):
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
     method: Method
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     attributes: _containers.MessageMap[str, Attribute]
     wanted: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, method: _Optional[_Union[Method, str]] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., wanted: _Optional[_Iterable[str]] = ...) -> None: ...
+    tickets: _containers.RepeatedCompositeFieldContainer[Ticket]
+    def __init__(self, method: _Optional[_Union[Method, str]] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., wanted: _Optional[_Iterable[str]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
     __slots__ = ("results",)

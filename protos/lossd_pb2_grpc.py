@@ -90,7 +90,7 @@ class LossServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CrossEntropy(self, request, context):
-        """Computes the op `cross_entropy` and its gradient in one pass.
+        """Computes the op `cross_entropy` or `linear_cross_entropy` and its gradient in one pass.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -73,7 +73,7 @@ class Share:
     def _give_way(self, nbytes: int, held: int) -> None:
         wanted = self._shares.wanted_by_others(self)
         owed = max((size for other, size in wanted.items() if other.in_flight < self.in_flight - held), default=0)
-        if 0 <= self._budget.limit - self._budget.in_flight - (nbytes - held) < owed:
+        if 0 <= self._budget.room - self._budget.in_flight - (nbytes - held) < owed:
             raise Overloaded("the server is full: what is left is kept for callers that hold less. Try again.")
         if self in self._shares.waiting and nbytes >= self._shares.waiting[self][0]:
             del self._shares.waiting[self]

@@ -22,11 +22,13 @@ from .callers import Share
 from .kernels import Backend
 from .logs import log_request
 from .metrics import Metrics
+from .parameters.leases import Lease
+from .parameters.store import Store
 from .plans import Plan, judge
 from .scheduler import Job, Scheduler
 from .task import Task
 
-_MOST_BYTES_CHECKED_ON_LOOP = 1024**2  # of labels, which take time to check
+_MOST_BYTES_CHECKED_ON_LOOP = 1024**2  # such as labels, which take time to check
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class Engine:
     pool: Pool
     metrics: Metrics
     device_budget: Budget | None
+    store: Store
 
     def allocate(self, slot: Slot) -> Array:
         if slot.nbytes < LARGE_BYTES:
@@ -55,8 +58,11 @@ class Call(abc.ABC):
     copies = 1  # of each tensor that the way it travels makes
     _reserved = _reserved_on_device = 0
     _job: Job | None = None
+    _lease: Lease | None = None
+    _preparing: asyncio.Task[None] | None = None
     _queue_seconds = _compute_seconds = 0.0
-    _checking = _answered = False
+    _answered = False
+    _must_end = False  # because it may have begun to add to a gradient
 
     def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
         self._engine = engine
@@ -69,10 +75,12 @@ class Call(abc.ABC):
         """Called once, with `error` or `results` set. Send the reply, and then call `close`."""
 
     def check(self) -> Plan:
-        """The header's plan, which `plan` then holds. Raises InvalidArgument if there is none."""
+        """The header's plan, which `plan` then holds. Raises if there is none, or no parameter that it names."""
         if isinstance(self._verdict.plan, str):
             raise InvalidArgument(self._verdict.plan)
         self.plan = self._verdict.plan
+        if self.plan.signature.residents:
+            self._lease = Lease(self._engine.store, self.plan)
         return self.plan
 
     def admit(self, tensor_bytes: int) -> None:
@@ -81,27 +89,27 @@ class Call(abc.ABC):
         self._engine.budget.reserve(nbytes, self._reserved)
         self._reserved = nbytes
         if device_budget := self._engine.device_budget:
-            # Tensors pass through the device a slice at a time, and scratch covers the slices that are running.
-            nbytes = self.plan.program.shared_bytes + self.plan.program.scratch_bytes
-            device_budget.reserve(nbytes, self._reserved_on_device)
-            self._reserved_on_device = nbytes
+            device_budget.reserve(self.plan.device_bytes, self._reserved_on_device)
+            self._reserved_on_device = self.plan.device_bytes
 
     def start(self, inputs: list[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
         """Compute `results`. `exposed` lists integer inputs that the caller can still write to."""
         self.results = {slot.name: array for slot, array in zip(self.plan.results, results)}
-        if self.plan.integer_bytes <= _MOST_BYTES_CHECKED_ON_LOOP:
-            self._submit(self._make_task(inputs, exposed))
+        if self._lease or self.plan.checked_bytes > _MOST_BYTES_CHECKED_ON_LOOP:
+            self._preparing = asyncio.create_task(self._prepare(inputs, exposed))
         else:
-            self._checking = True
-            checked = asyncio.get_running_loop().run_in_executor(None, self._make_task, inputs, exposed)
-            checked.add_done_callback(lambda future: self._submit(future.result()))
+            self._submit(self._make_task(inputs, exposed))
+        if self.plan.signature.tickets:
+            self._must_end, self._deadline = True, math.inf
 
     def fail(self, error: Exception) -> None:
         """End the call, as soon as no thread works on it."""
+        if self._must_end:
+            return
         self.error = self.error or as_failure(error)
         if self._job:
             self._engine.scheduler.cancel(self._job, self.error)
-        elif not self._checking:
+        elif not self._preparing:
             self._answer_once()
 
     def log(self, request_id: str, peer: str) -> None:
@@ -120,21 +128,33 @@ class Call(abc.ABC):
         if self.counted and not self.error:
             metrics.time(verdict.op, time.monotonic() - self._arrived, self._queue_seconds, self._compute_seconds)
 
+    async def _prepare(self, inputs: list[Array], exposed: Sequence[int]) -> None:
+        try:
+            if self._lease:
+                await self._lease.acquire()
+        except Exception as error:
+            self._submit(as_failure(error))
+            return
+        if self.plan.checked_bytes > _MOST_BYTES_CHECKED_ON_LOOP:
+            self._submit(await asyncio.to_thread(self._make_task, inputs, exposed))
+        else:
+            self._submit(self._make_task(inputs, exposed))
+
     def _make_task(self, inputs: list[Array], exposed: Sequence[int]) -> Task | LossdError:
         plan = self.plan
         try:
-            arrays = dict(zip(plan.signature.inputs, inputs))
+            arrays = {slot.name: array for slot, array in zip(plan.inputs, inputs)}
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:
                 arrays[plan.inputs[index].name] = inputs[index].copy()
-            return plan.program.task(arrays, self.results)
+            return (self._lease or plan.program).task(arrays, self.results)
         except InvalidArgument as error:
             return InvalidArgument(f"{plan.signature.op.name}: {error}")
         except Exception as error:
             return as_failure(error)
 
     def _submit(self, task: Task | LossdError) -> None:
-        self._checking = False
+        self._preparing = None
         if isinstance(task, LossdError):
             self.error = self.error or task
         elif task.late_results and not self.error:
@@ -162,4 +182,6 @@ class Call(abc.ABC):
     def _answer_once(self) -> None:
         if not self._answered:
             self._answered = True
+            if self._lease:
+                self._lease.release(succeeded=not self.error)
             self.answer()

@@ -24,10 +24,15 @@ from .devices import open_device
 from .kernels import DeviceLost
 from .listeners import export_metrics, listen
 from .metrics import Metrics
+from .parameter_service import ParameterService
+from .parameters.storage import Storage
+from .parameters.store import Store
 from .regions import Regions
+from .residents import open_residents
+from .rpcs import Reporter
 from .scheduler import Scheduler
 from .security import Security
-from .service import SERVICE, LossService
+from .service import LossService
 from .settings import Settings
 
 _log = logging.getLogger(__name__)
@@ -35,6 +40,7 @@ _log = logging.getLogger(__name__)
 # gRPC reads a whole message before the server can admit it, so larger tensors must come in chunks.
 _LARGEST_MESSAGE = 256 * 1024**2
 
+_SERVICES = "lossd.v1.LossService", "lossd.v1.ParameterService"
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
@@ -73,19 +79,20 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     }
     metrics = Metrics(gauges)
 
-    service, status = LossService(regions, metrics, Shares(budget)), health.aio.HealthServicer()
-    security = Security(settings, functools.partial(service.refuse, "unknown", "unknown"))
+    reporter, status = Reporter(metrics), health.aio.HealthServicer()
+    service, parameter_service = LossService(regions, reporter, Shares(budget)), ParameterService(reporter)
+    security = Security(settings, functools.partial(reporter.refuse, "unknown", "unknown"))
     server = grpc.aio.server(interceptors=security.interceptors, options=_grpc_options(settings))
-    server.add_generic_rpc_handlers([service.handler()])
+    server.add_generic_rpc_handlers([service.handler(), parameter_service.handler()])
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
-    reflection.enable_server_reflection([SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
     serving = False
 
     async def report(state: int) -> None:
         nonlocal serving
         serving = state == health_pb2.HealthCheckResponse.SERVING
-        for name in health.OVERALL_HEALTH, SERVICE.full_name:
+        for name in health.OVERALL_HEALTH, *_SERVICES:
             await status.set(name, state)
 
     def on_lost(error: DeviceLost) -> None:
@@ -106,7 +113,14 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         backend, device_budget, pinned_bytes = await asyncio.to_thread(open_device, settings, metrics, on_lost)
         budget.limit -= pinned_bytes
         scheduler = stack.enter_context(contextlib.closing(Scheduler(backend, metrics.batch)))
-        service.open(Engine(backend, scheduler, budget, Pool(private_block, loop.call_later), metrics, device_budget))
+        store = Store(Storage(backend, scheduler), device_budget or budget)
+        residents = await stack.enter_async_context(
+            open_residents(store, settings, metrics, is_sound=lambda: not losses)
+        )
+        parameter_service.open(residents)
+        service.open(
+            Engine(backend, scheduler, budget, Pool(private_block, loop.call_later), metrics, device_budget, store)
+        )
         await report(health_pb2.HealthCheckResponse.SERVING)
         _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))
         yield Addresses(address, exported or None)

@@ -2,30 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import grpc
 
 from ..protos import parameters_pb2 as messages
 from ..protos.errors import InvalidArgument, Unavailable
-from .parameters.checkpoints import Checkpoints
-from .parameters.meetings import Meetings
 from .parameters.parameter import Name, Parameter
 from .parameters.storage import chunks
-from .parameters.store import Store
 from .parameters.turns import holding
 from .parameters.uploads import put
+from .residents import Residents
 from .rpcs import Context, Reporter, parse
 
 SERVICE = messages.DESCRIPTOR.services_by_name["ParameterService"]
 
 _STALL_SECONDS = 30.0  # of a transfer, which holds memory or keeps a step waiting
-
-
-class Residents(NamedTuple):
-    store: Store
-    meetings: Meetings
-    checkpoints: Checkpoints
 
 
 class ParameterService:
@@ -50,7 +42,7 @@ class ParameterService:
             return serve
 
         unary = {"List": _list, "Delete": _delete, "Sync": _sync, "Step": _step, "Save": _save, "Load": _load}
-        methods = {rpc: grpc.unary_unary_rpc_method_handler(serving(rpc, method)) for rpc, method in unary.items()}
+        methods: dict[str, Any] = {rpc: grpc.unary_unary_rpc_method_handler(serving(rpc, method)) for rpc, method in unary.items()}
         methods["Put"] = grpc.stream_unary_rpc_method_handler(serving("Put", _put))
         methods["Get"] = grpc.unary_stream_rpc_method_handler(serving("Get", _get))
         return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)

@@ -19,7 +19,7 @@ _LONGEST_HEADER = 256 * 1024
 _LONGEST_REMEMBERED = 2048
 _CALL_BYTES = 4096  # the objects that any call has, so that calls without data cannot pile up for free
 
-_RPCS = {
+RPCS = {
     pb.METHOD_FORWARD: "Forward",
     pb.METHOD_BACKWARD: "Backward",
     pb.METHOD_CROSS_ENTROPY: "CrossEntropy",
@@ -73,7 +73,7 @@ def _judge(encoded: bytes, backend: Backend) -> Verdict:
         header = pb.CallHeader.FromString(encoded)
     except DecodeError:
         return Verdict("Stream", "unknown", "the call's header is not a valid CallHeader.")
-    rpc, op = _RPCS.get(header.method, "Stream"), op_label(header.op)
+    rpc, op = RPCS.get(header.method, "Stream"), op_label(header.op)
     try:
         return Verdict(rpc, op, _plan(check(header), backend))
     except InvalidArgument as error:

@@ -3,28 +3,26 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from ..protos import errors
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import encode_attributes
-from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError
+from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError, NotFound
 from ..protos.tensors import decode_tensor, encode_specs, encode_tensor
 from .callers import Caller, Shares, new_request_id
 from .calls import Call, Engine
 from .catalogue import describe_ops
-from .logs import log_request, logs_every_request
-from .metrics import Metrics
+from .logs import logs_every_request
 from .ops.declaration import GRAD_OUTPUT
-from .plans import op_label
+from .parameters.parameter import Name
+from .plans import RPCS, op_label
 from .regions import Regions
+from .rpcs import Context, Reporter, parse
 from .signatures import check
 from .stream import Stream
-
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 
@@ -46,8 +44,8 @@ class _UnaryCall(Call):
 class LossService:
     """Calls that come before `open` wait for it, so that none sees a server that is still warming up."""
 
-    def __init__(self, regions: Regions, metrics: Metrics, shares: Shares) -> None:
-        self._regions, self._metrics, self._shares = regions, metrics, shares
+    def __init__(self, regions: Regions, reporter: Reporter, shares: Shares) -> None:
+        self._regions, self._reporter, self._shares = regions, reporter, shares
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
 
     def open(self, engine: Engine) -> None:
@@ -59,10 +57,9 @@ class LossService:
         def unary(method: Any, kind: Any) -> Any:
             async def serve(message: bytes, context: Context) -> Any:
                 try:
-                    request = kind.FromString(message)
-                except DecodeError:  # for which gRPC would say UNKNOWN, and log a traceback
-                    error = InvalidArgument(f"the request is not a valid {kind.__name__}.")
-                    await self.refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
+                    request = parse(kind, message)
+                except InvalidArgument as error:
+                    await self._reporter.refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
                 return await method(request, context)
 
             return grpc.unary_unary_rpc_method_handler(serve, None, lambda reply: reply.SerializeToString())
@@ -87,7 +84,11 @@ class LossService:
 
     async def _backward(self, request: pb.BackwardRequest, context: Context) -> pb.BackwardResponse:
         header = pb.CallHeader(
-            method=pb.METHOD_BACKWARD, op=request.op, attributes=request.attributes, wanted=request.gradients
+            method=pb.METHOD_BACKWARD,
+            op=request.op,
+            attributes=request.attributes,
+            wanted=request.gradients,
+            tickets=request.tickets,
         )
         upstream = [(GRAD_OUTPUT, request.grad_output)] if request.HasField("grad_output") else []
         response = pb.BackwardResponse()
@@ -95,13 +96,18 @@ class LossService:
         return response
 
     async def _cross_entropy(self, request: pb.CrossEntropyRequest, context: Context) -> pb.CrossEntropyResponse:
-        given = {"input" if field.name == "logits" else field.name: value for field, value in request.ListFields()}
+        given = {field.name: value for field, value in request.ListFields()}
         wanted = given.pop("outputs", ())
-        tensors = [(name, value) for name, value in given.items() if isinstance(value, pb.Tensor)]
+        tensors = [
+            ("input" if name in ("logits", "hidden") else name, value)
+            for name, value in given.items()
+            if isinstance(value, pb.Tensor)
+        ]
         attributes = encode_attributes(
             {name: value for name, value in given.items() if not isinstance(value, pb.Tensor)}
         )
-        header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op="cross_entropy", attributes=attributes, wanted=wanted)
+        op = "linear_cross_entropy" if given.keys() & {"hidden", "linear_weight"} else "cross_entropy"
+        header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op=op, attributes=attributes, wanted=wanted)
         response = pb.CrossEntropyResponse()
         await self._compute(header, tensors, lambda name: getattr(response, name), context)
         return response
@@ -118,8 +124,15 @@ class LossService:
         engine = replace(await asyncio.shield(self._engine), budget=self._shares.of(caller))
         tensors = []
         for name, tensor in sorted(inputs, key=lambda entry: entry[0]):
-            header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
-            tensors.append(tensor)
+            if tensor.HasField("parameter"):
+                try:
+                    info = engine.store.find(Name.of(tensor.parameter)).describe()
+                except NotFound as error:
+                    await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
+                header.inputs.add(name=name, dtype=info.dtype, shape=info.shape, parameter=tensor.parameter)
+            else:
+                header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
+                tensors.append(tensor)
         as_values = any(tensor.values for tensor in tensors)
         call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining(), caller.peer)
         try:
@@ -150,24 +163,15 @@ class LossService:
             attributes=request.attributes,
             wanted=request.outputs,
         )
-        try:
-            outputs = encode_specs(check(header).results)
-        except InvalidArgument as error:
-            await self.refuse("InferShape", op_label(request.op), error, context)
-        self._metrics.count("InferShape", op_label(request.op), None)
-        return pb.InferShapeResponse(outputs=outputs)
+        async with self._reporter.reporting("InferShape", context, op_label(request.op)):
+            return pb.InferShapeResponse(outputs=encode_specs(check(header).results))
 
     async def _list_ops(self, request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse:
-        self._metrics.count("ListOps", "none", None)
-        return pb.ListOpsResponse(ops=describe_ops())
+        async with self._reporter.reporting("ListOps", context):
+            return pb.ListOpsResponse(ops=describe_ops())
 
     async def _stream(self, requests: object, context: Context) -> None:
         try:
             await Stream(await asyncio.shield(self._engine), self._regions, self._shares, context).serve()
         except LossdError as error:
-            await self.refuse("Stream", "unknown", error, context)
-
-    async def refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
-        self._metrics.count(rpc, op, error)
-        log_request(new_request_id(), error, rpc=rpc, op=op, peer=context.peer())
-        await context.abort_with_status(errors.to_status(error))
+            await self._reporter.refuse("Stream", "unknown", error, context)

@@ -1,5 +1,6 @@
 """How a server is set up."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,3 +37,6 @@ class Settings:
     token_file: Path | None = None  # outranks `token`
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
+    load: Sequence[Path] = ()
+    name: str | None = None  # a named server keeps its parameters over a restart
+    state_dir: Path | None = None  # None is a folder for its name, under the user's state folder

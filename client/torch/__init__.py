@@ -11,14 +11,16 @@ import torch.nn.functional as _local
 
 from ._clients import default_client
 from ._embeddings import embedding, embedding_bag, one_hot
-from ._losses import cross_entropy, log_softmax, nll_loss
+from ._losses import cross_entropy, linear_cross_entropy, log_softmax, nll_loss
 from ._modules import CrossEntropyLoss, NLLLoss
 from ._ops import call
+from ._optimizer import Optimizer
+from ._parameters import Parameter
 
 __all__ = [
     "CrossEntropyLoss",
     "NLLLoss",
-    "call",
+    "call", "Optimizer", "Parameter", "linear_cross_entropy",
     "cross_entropy",
     "default_client",
     "embedding",

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._client import Client
 from ._autograd import Tensors, eager
 from ._ops import Plain
+from ._parameters import Parameter, input_of
 from ._tensors import tensor_of
 
 
@@ -16,6 +17,8 @@ class _Lookup(Plain):
     """As in PyTorch, the table may change before the backward pass, unless a gradient depends on its values."""
 
     def forward(self, inputs: Tensors, wanted: Sequence[str]) -> tuple[Tensors, Tensors]:
+        if "weight" not in inputs:  # it is remote
+            return super().forward(inputs, wanted)
         table, is_max = inputs["weight"], str(self.options.get("mode")).lower() == "max"
         rescales = self.options["max_norm"] is not None and _can_rescale(table, inputs["input"], **self.options)
         if rescales:
@@ -41,7 +44,7 @@ def _can_rescale(table: Tensor, indices: Tensor, max_norm: float, norm_type: flo
 @eager
 def embedding(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | Parameter,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -59,7 +62,7 @@ def embedding(
         "scale_grad_by_freq": scale_grad_by_freq,
         "sparse": sparse,
     }
-    inputs = {"input": tensor_of("input", input, "integer"), "weight": tensor_of("weight", weight, "float")}
+    inputs = {"input": tensor_of("input", input, "integer"), "weight": input_of("weight", weight, "float")}
     output: Tensor = _Lookup("embedding", options, client, timeout).apply(inputs)
     return output
 
@@ -67,7 +70,7 @@ def embedding(
 @eager
 def embedding_bag(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | Parameter,
     offsets: Tensor | None = None,
     max_norm: float | None = None,
     norm_type: float = 2,
@@ -96,7 +99,7 @@ def embedding_bag(
         "mode": mode,
         "include_last_offset": include_last_offset,
     }
-    inputs = {"input": input, "weight": tensor_of("weight", weight, "float")}
+    inputs = {"input": input, "weight": input_of("weight", weight, "float")}
     for name, value, elements in ("offsets", offsets, "integer"), ("per_sample_weights", per_sample_weights, "float"):
         if value is not None:
             inputs[name] = tensor_of(name, value, elements)

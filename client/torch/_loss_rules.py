@@ -1,7 +1,7 @@
 """A loss and its gradient for one round trip, which comes before the upstream gradient is known."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -21,18 +21,15 @@ def _by_position(values: Tensor, shape: torch.Size, axis: int) -> Tensor:
     return values.unsqueeze(axis) if values.ndim == len(shape) - 1 else values.reshape([1] * len(shape))
 
 
-def _fused_call(rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: float | None) -> tuple[Tensors, Tensors]:
+def _fused_call(rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: float | None, further: Sequence[str] = ()) -> tuple[Tensors, Tensors]:
     """The results of the CrossEntropy RPC, and the wanted gradients under names such as "grad_input"."""
-    others = {name: tensor for name, tensor in inputs.items() if name != "input"}
-    outputs = [*rule.outputs, *["grad_target"] * ("target" in wanted)]
-    arrays = dict(
-        rule.client.cross_entropy(
-            inputs["input"], grad_output=upstream, outputs=outputs, timeout=rule.timeout, **others, **rule.options
-        )
-    )
+    others: dict[str, Any] = {name: tensor for name, tensor in inputs.items() if name != "input"}
+    outputs = [*rule.outputs, *further, *[f"grad_{name}" for name in wanted if name != "input"]]
+    call = getattr(rule.client, rule.op)
+    arrays = dict(call(inputs["input"], grad_output=upstream, outputs=outputs, timeout=rule.timeout, **others, **rule.options))
     arrays["output"], arrays["grad_input"] = arrays["loss"], arrays["grad"]
     gradients = {f"grad_{name}": to_tensor(arrays[f"grad_{name}"], inputs[name].device) for name in wanted}
-    return to_tensors({name: arrays[name] for name in ("output", *rule.outputs)}, inputs["input"].device), gradients
+    return to_tensors({name: arrays[name] for name in ("output", *rule.outputs, *further)}, inputs["input"].device), gradients
 
 
 def _handed_over(gradient: Tensor) -> Tensor:
@@ -67,6 +64,29 @@ class CrossEntropy(Plain):
                 # As a number, one scale spares a 16-bit gradient its conversion to the type of a tensor.
                 gradient.mul_(scale.item() if scale.numel() == 1 else scale.to(gradient.device))
         return {name: gradient.to(self._dtypes[name]) for name, gradient in gradients.items()}
+
+
+class LinearCrossEntropy(CrossEntropy):
+    """The hidden states' gradient comes with the loss. The head's sums over positions, so it waits for Backward."""
+
+    def forward(self, inputs: Tensors, wanted: Sequence[str]) -> tuple[Tensors, Tensors]:
+        self.note_places(inputs)
+        hidden, further = inputs["input"], ["normalizer"] * bool(self.trained or set(wanted) - {"input"})
+        if "input" in wanted:
+            self._dtypes, self._axis = {"input": hidden.dtype}, -1
+            widened = hidden.float() if hidden.dtype == torch.float16 else hidden
+            results, gradients = _fused_call(self, {**inputs, "input": widened}, ["input"], None, further)
+        else:
+            arrays = self.client.forward(self.op, outputs=[*self.outputs, *further], timeout=self.timeout, **inputs, **self.options)
+            results, gradients = to_tensors(arrays, hidden.device), {}
+        kept = {**inputs, "normalizer": results["normalizer"]} if further else {"target": inputs["target"]}
+        return results, {**kept, **gradients}
+
+    def backward(self, upstream: Tensor, saved: Tensors, wanted: Sequence[str]) -> Tensors:
+        gradients = dict(super().backward(upstream, saved, ["input"])) if "input" in wanted else {}
+        if others := [name for name in wanted if name != "input"]:
+            gradients |= Plain.backward(self, upstream, {name: saved[name] for name in (*self.shapes, "normalizer")}, others)
+        return gradients
 
 
 class GuessingCrossEntropy(Plain):

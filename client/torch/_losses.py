@@ -1,4 +1,4 @@
-"""cross_entropy, nll_loss and log_softmax."""
+"""cross_entropy, linear_cross_entropy, nll_loss and log_softmax."""
 
 import functools
 from typing import Any
@@ -11,8 +11,9 @@ from .._calls import Names
 from .._client import Client
 from .._headers import names
 from ._autograd import eager
-from ._loss_rules import CrossEntropy, GuessingCrossEntropy, NegativeLogLikelihood, class_axis
+from ._loss_rules import CrossEntropy, GuessingCrossEntropy, LinearCrossEntropy, NegativeLogLikelihood, class_axis
 from ._ops import Plain
+from ._parameters import Parameter, input_of
 from ._tensors import is_autocast, tensor_of
 
 
@@ -20,7 +21,7 @@ from ._tensors import is_autocast, tensor_of
 def cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | None = None,
+    weight: Tensor | Parameter | None = None,
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
@@ -58,10 +59,51 @@ def cross_entropy(
 
 
 @eager
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor | Parameter,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | Parameter | None = None,
+    weight: Tensor | Parameter | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: object = None,
+    sample_weight: Tensor | None = None,
+    denominator: float | Tensor | None = None,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: Names = (),
+    client: Client | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """`torch.nn.functional.linear_cross_entropy` on the service, with the further keywords of `cross_entropy`.
+
+    `input` is shaped (…, D), and the head (C, D). PyTorch's `options`, on how to cut up the work, have no effect.
+    """
+    inputs = _inputs("linear_cross_entropy", input, target, weight, sample_weight, denominator)
+    head = {"linear_weight": linear_weight, "linear_bias": linear_bias}
+    inputs |= {name: input_of(name, value, "float") for name, value in head.items() if value is not None}
+    attributes = {
+        "reduction": reduction,
+        "ignore_index": -100 if ignore_index is None else ignore_index,
+        "label_smoothing": label_smoothing,
+        "denominator": denominator,
+        "z_loss": z_loss,
+        "softcap": softcap,
+        "logit_scale": logit_scale,
+    }
+    rule = LinearCrossEntropy("linear_cross_entropy", attributes, client, timeout, names(outputs))
+    return rule.apply(inputs, _loss_type(inputs))
+
+
+@eager
 def nll_loss(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | None = None,
+    weight: Tensor | Parameter | None = None,
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
@@ -80,8 +122,8 @@ def nll_loss(
     """
     inputs, options = _request("nll_loss", input, target, weight, sample_weight, denominator, axis)
     options |= {"reduction": _reduction(size_average, reduce, reduction), "ignore_index": ignore_index}
-    rule = NegativeLogLikelihood("nll_loss", options, client, timeout, names(outputs))
-    return rule.apply(inputs, _loss_type(inputs))
+    rule = Plain if isinstance(weight, Parameter) else NegativeLogLikelihood  # which needs the weights at hand
+    return rule("nll_loss", options, client, timeout, names(outputs)).apply(inputs, _loss_type(inputs))
 
 
 @eager
@@ -105,25 +147,21 @@ def log_softmax(
     return output if input.ndim else output[0]
 
 
-def _request(
-    op: str,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    sample_weight: Tensor | None,
-    denominator: float | Tensor | None,
-    axis: int | None,
-) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The inputs of a loss, and the options that depend on tensors."""
+def _inputs(op: str, input: Tensor, target: Tensor, weight: Tensor | Parameter | None, sample_weight: Tensor | None, denominator: float | Tensor | None) -> dict[str, Any]:
     inputs = {"input": tensor_of("input", input, "float"), "target": tensor_of("target", target, "integer or float")}
     weights = {"weight": weight, "sample_weight": sample_weight}
     for name, value in (*weights.items(), ("denominator", denominator)):
-        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        if isinstance(value, Tensor | Parameter) and value.requires_grad and torch.is_grad_enabled():
             raise InvalidArgument(
                 f"{op}: {name} requires a gradient, but gets none. "
                 "Detach it, or apply it yourself to the losses of reduction='none'."
             )
-    inputs |= {name: tensor_of(name, value, "numeric") for name, value in weights.items() if value is not None}
+    return inputs | {name: input_of(name, value, "numeric") for name, value in weights.items() if value is not None}
+
+
+def _request(op: str, input: Tensor, target: Tensor, weight: Tensor | Parameter | None, sample_weight: Tensor | None, denominator: float | Tensor | None, axis: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The inputs of a loss on logits, and the options that depend on tensors."""
+    inputs = _inputs(op, input, target, weight, sample_weight, denominator)
     if (moved := _classes_last(inputs["input"], inputs["target"], axis)) is not None:
         inputs["input"], axis = moved, -1
     return inputs, {"denominator": denominator, "axis": axis}
@@ -150,5 +188,5 @@ def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -
 def _loss_type(inputs: dict[str, Tensor]) -> torch.dtype:
     """PyTorch's type for the loss. The service's is at least float32."""
     factors = ("input", "target", "weight") if inputs["target"].is_floating_point() else ("input",)
-    dtypes = [inputs[name].dtype for name in factors if name in inputs]
+    dtypes = [inputs[name].dtype for name in factors if isinstance(inputs.get(name), Tensor)]
     return functools.reduce(torch.promote_types, dtypes + [torch.float32] * is_autocast(inputs["input"]))

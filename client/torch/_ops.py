@@ -10,6 +10,7 @@ from .._calls import Names
 from .._client import Client
 from .._headers import names
 from ._autograd import Rule, Tensors, eager
+from ._parameters import Parameter
 from ._tensors import to_gradient, to_tensors
 
 
@@ -46,6 +47,6 @@ def call(
 
     With `outputs` the result is a tuple: the output, and then those further outputs, which have no gradient.
     """
-    inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor | Parameter)}
     options = {name: value for name, value in arguments.items() if name not in inputs}
     return Plain(op, options, client, timeout, names(outputs)).apply(inputs)

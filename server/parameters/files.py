@@ -1,4 +1,4 @@
-"""Parameters in safetensors files: checkpoints, and the weights of other programs. `docs/parameters.md` has the format."""
+"""Parameters in safetensors files: checkpoints, and other programs' weights. `docs/parameters.md` has the format."""
 
 import asyncio
 import contextlib
@@ -67,7 +67,8 @@ async def save(storage: Storage, parameters: Sequence[Parameter], path: Path, un
     """By way of the file `unfinished`. The library's own writer needs every tensor on the host at once."""
     try:
         with unfinished.open("xb") as file, await holding(shared=[each.weights for each in parameters]):
-            entries, arrays = list(map(_entry, parameters)), {}
+            entries = list(map(_entry, parameters))
+            arrays: dict[str, DeviceArray] = {}
             for entry, parameter in zip(entries, parameters):
                 arrays |= {entry.value: parameter.value} | {
                     key: parameter.state[name] for name, key in entry.state.items()
@@ -98,7 +99,7 @@ class Reader:
     def __init__(self, path: Path, label: str) -> None:
         self._label = label
         with self._reading():
-            self._file: Any = safe_open(path, "numpy")  # type: ignore[no-untyped-call]
+            self._file: Any = safe_open(path, "numpy")
             metadata = self._file.metadata() or {}
             if _VERSION_KEY not in metadata:
                 self.entries = [Entry("", key, key) for key in self._file.keys()]  # noqa: SIM118

@@ -1,14 +1,15 @@
 """A call's use of resident parameters: reading them between steps, and adding to their gradients once."""
 
 import contextlib
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ...protos.errors import Conflict
 from ..kernels import Backend, DeviceArray, Launch, Shared
-from ..ops.declaration import gradient_of
-from ..ops.stages import Stage, Stages, Followed, task_of
+from ..ops.declaration import Arrays, gradient_of
+from ..ops.stages import Followed, Stage, Stages, task_of
 from ..plans import Plan
 from ..task import Task
 from .parameter import Gradient, Name, Parameter
@@ -46,10 +47,6 @@ class Lease:
         self._openings: dict[Parameter, int] = {}  # of the gradients that it adds to, before it did
         self._turns = contextlib.ExitStack()
 
-    @property
-    def writes(self) -> bool:
-        return bool(self._tickets)
-
     async def acquire(self) -> None:
         trainable = [each.weights for each in self._parameters.values() if each.gradient]
         self._turns.enter_context(await holding(shared=trainable, exclusive=[each.adding for each in self._tickets]))
@@ -68,21 +65,22 @@ class Lease:
             if name not in self._plan.held_whole:
                 self._arrays[name] = (await self._store.storage.read(parameter.value)).reshape(parameter.value.shape)
 
-    def task(self, inputs: dict[str, Any], results: dict[str, Any]) -> Task:
-        program, inputs = self._plan.program, inputs | self._arrays
+    def task(self, inputs: Arrays, results: Mapping[str, Any]) -> Task:
+        program, inputs = self._plan.program, {**inputs, **self._arrays}
         if not self._tickets:
             return program.task(inputs, results)
         if len(self._openings) < len(self._tickets):  # it was sent again, and has had its effect
             return task_of(iter(()))
-        results, returned = {}, []
+        sums: dict[str, Any] = {}
+        returned = []
         for name in self._plan.signature.tickets:
             parameter = self._parameters[name]
-            results[gradient_of(name)] = gradient = parameter.check(self._tickets[parameter])
+            sums[gradient_of(name)] = gradient = parameter.check(self._tickets[parameter])
             if name not in self._plan.held_whole:
-                results[gradient_of(name)] = terms = np.empty(parameter.value.shape, parameter.value.dtype)
+                sums[gradient_of(name)] = terms = np.empty(parameter.value.shape, parameter.value.dtype)
                 returned.append((terms, gradient))
         additions: Stages = (_adding(*each) for each in returned)
-        return Followed(program.task(inputs, results), additions)
+        return Followed(program.task(inputs, sums), additions)
 
     def release(self, *, succeeded: bool) -> None:
         for parameter, before in self._openings.items():
