@@ -38,7 +38,8 @@ class Handle:
     def ticket(self, *, to_drop: bool = False) -> pb.Ticket:
         if self.is_in_doubt and not to_drop:
             raise Conflict(
-                f"a call that adds to the gradient of {self.name!r} got no answer, so it may have counted or not. Skip this step."
+                f"a call that adds to the gradient of {self.name!r} got no answer, so it may have counted or not. "
+                "Skip this step."
             )
         return pb.Ticket(
             parameter=pb.ParameterName(run=self.run, name=self.name),

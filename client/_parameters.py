@@ -102,7 +102,8 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         wanted = [gradients] if isinstance(gradients, str) else list(gradients) or list(trainable)
         if not wanted or not trainable.keys() >= set(wanted):
             raise InvalidArgument(
-                f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; it was asked for {wanted}."
+                f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "
+                f"it was asked for {wanted}."
             )
         handles = list(dict.fromkeys(trainable[name] for name in wanted))
         header, arrays = self._op_request(

@@ -42,11 +42,13 @@ class Budget:
     def _refusal(self, nbytes: int, others: int, need: str, advice: str) -> LossdError:
         if nbytes <= self.room:
             return Overloaded(
-                f"the server is full: {need}, and others hold {in_units(others + self.resident)} of its {in_units(self.limit)}. Try again."
+                f"the server is full: {need}, and others hold {in_units(others + self.resident)} of its "
+                f"{in_units(self.limit)}. Try again."
             )
         taken = f", of which parameters take {in_units(self.resident)}" if self.resident else ""
         return TooLarge(
-            f"{need}, but the server's limit is {in_units(self.limit)}{taken}. {advice}, or raise the server's {self._flag}."
+            f"{need}, but the server's limit is {in_units(self.limit)}{taken}. {advice}, or raise the "
+            f"server's {self._flag}."
         )
 
     def release(self, nbytes: int) -> None:

@@ -42,7 +42,9 @@ class ParameterService:
             return serve
 
         unary = {"List": _list, "Delete": _delete, "Sync": _sync, "Step": _step, "Save": _save, "Load": _load}
-        methods: dict[str, Any] = {rpc: grpc.unary_unary_rpc_method_handler(serving(rpc, method)) for rpc, method in unary.items()}
+        methods: dict[str, Any] = {
+            rpc: grpc.unary_unary_rpc_method_handler(serving(rpc, method)) for rpc, method in unary.items()
+        }
         methods["Put"] = grpc.stream_unary_rpc_method_handler(serving("Put", _put))
         methods["Get"] = grpc.unary_stream_rpc_method_handler(serving("Get", _get))
         return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)

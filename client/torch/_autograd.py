@@ -98,14 +98,18 @@ class Rule(abc.ABC):
         inputs: dict[str, Any] = {name: tensor for name, tensor in saved.items() if not name.startswith("grad_")}
         for parameter in self.trained.values():
             parameter.has_gradient = True
-        self.client.accumulate(self.op, upstream, gradients=self.trained, timeout=self.timeout, **inputs, **self.options)
+        self.client.accumulate(
+            self.op, upstream, gradients=self.trained, timeout=self.timeout, **inputs, **self.options
+        )
 
 
 class _Remote(torch.autograd.Function):
     """Its first result is an empty anchor, by which `backward` finds its place in the graph without an input."""
 
     @staticmethod
-    def forward(ctx: Any, rule: Rule, names: list[str], wanted: list[str], token: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, rule: Rule, names: list[str], wanted: list[str], token: Tensor | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         results, saved = rule.forward(dict(zip(names, tensors)), wanted)
         output, *further = rule.chosen(results)
         anchor = output.new_empty(0)

@@ -21,15 +21,21 @@ def _by_position(values: Tensor, shape: torch.Size, axis: int) -> Tensor:
     return values.unsqueeze(axis) if values.ndim == len(shape) - 1 else values.reshape([1] * len(shape))
 
 
-def _fused_call(rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: float | None, further: Sequence[str] = ()) -> tuple[Tensors, Tensors]:
+def _fused_call(
+    rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: float | None, further: Sequence[str] = ()
+) -> tuple[Tensors, Tensors]:
     """The results of the CrossEntropy RPC, and the wanted gradients under names such as "grad_input"."""
     others: dict[str, Any] = {name: tensor for name, tensor in inputs.items() if name != "input"}
     outputs = [*rule.outputs, *further, *[f"grad_{name}" for name in wanted if name != "input"]]
     call = getattr(rule.client, rule.op)
-    arrays = dict(call(inputs["input"], grad_output=upstream, outputs=outputs, timeout=rule.timeout, **others, **rule.options))
+    arrays = dict(
+        call(inputs["input"], grad_output=upstream, outputs=outputs, timeout=rule.timeout, **others, **rule.options)
+    )
     arrays["output"], arrays["grad_input"] = arrays["loss"], arrays["grad"]
     gradients = {f"grad_{name}": to_tensor(arrays[f"grad_{name}"], inputs[name].device) for name in wanted}
-    return to_tensors({name: arrays[name] for name in ("output", *rule.outputs, *further)}, inputs["input"].device), gradients
+    return to_tensors(
+        {name: arrays[name] for name in ("output", *rule.outputs, *further)}, inputs["input"].device
+    ), gradients
 
 
 def _handed_over(gradient: Tensor) -> Tensor:
@@ -77,7 +83,9 @@ class LinearCrossEntropy(CrossEntropy):
             widened = hidden.float() if hidden.dtype == torch.float16 else hidden
             results, gradients = _fused_call(self, {**inputs, "input": widened}, ["input"], None, further)
         else:
-            arrays = self.client.forward(self.op, outputs=[*self.outputs, *further], timeout=self.timeout, **inputs, **self.options)
+            arrays = self.client.forward(
+                self.op, outputs=[*self.outputs, *further], timeout=self.timeout, **inputs, **self.options
+            )
             results, gradients = to_tensors(arrays, hidden.device), {}
         kept = {**inputs, "normalizer": results["normalizer"]} if further else {"target": inputs["target"]}
         return results, {**kept, **gradients}
@@ -85,7 +93,9 @@ class LinearCrossEntropy(CrossEntropy):
     def backward(self, upstream: Tensor, saved: Tensors, wanted: Sequence[str]) -> Tensors:
         gradients = dict(super().backward(upstream, saved, ["input"])) if "input" in wanted else {}
         if others := [name for name in wanted if name != "input"]:
-            gradients |= Plain.backward(self, upstream, {name: saved[name] for name in (*self.shapes, "normalizer")}, others)
+            gradients |= Plain.backward(
+                self, upstream, {name: saved[name] for name in (*self.shapes, "normalizer")}, others
+            )
         return gradients
 
 

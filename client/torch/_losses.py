@@ -147,7 +147,14 @@ def log_softmax(
     return output if input.ndim else output[0]
 
 
-def _inputs(op: str, input: Tensor, target: Tensor, weight: Tensor | Parameter | None, sample_weight: Tensor | None, denominator: float | Tensor | None) -> dict[str, Any]:
+def _inputs(
+    op: str,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | Parameter | None,
+    sample_weight: Tensor | None,
+    denominator: float | Tensor | None,
+) -> dict[str, Any]:
     inputs = {"input": tensor_of("input", input, "float"), "target": tensor_of("target", target, "integer or float")}
     weights = {"weight": weight, "sample_weight": sample_weight}
     for name, value in (*weights.items(), ("denominator", denominator)):
@@ -159,7 +166,15 @@ def _inputs(op: str, input: Tensor, target: Tensor, weight: Tensor | Parameter |
     return inputs | {name: input_of(name, value, "numeric") for name, value in weights.items() if value is not None}
 
 
-def _request(op: str, input: Tensor, target: Tensor, weight: Tensor | Parameter | None, sample_weight: Tensor | None, denominator: float | Tensor | None, axis: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _request(
+    op: str,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | Parameter | None,
+    sample_weight: Tensor | None,
+    denominator: float | Tensor | None,
+    axis: int | None,
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The inputs of a loss on logits, and the options that depend on tensors."""
     inputs = _inputs(op, input, target, weight, sample_weight, denominator)
     if (moved := _classes_last(inputs["input"], inputs["target"], axis)) is not None:

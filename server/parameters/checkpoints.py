@@ -25,7 +25,8 @@ def escaped(what: str, name: str) -> str:
     text = quote(name, safe="").replace(".", "%2E")
     if len(text) > _LONGEST_ESCAPED:
         raise InvalidArgument(
-            f"the {what} {quoted(name)} is too long for a file name: it takes {len(text)} of {_LONGEST_ESCAPED} characters."
+            f"the {what} {quoted(name)} is too long for a file name: it takes {len(text)} of "
+            f"{_LONGEST_ESCAPED} characters."
         )
     return text
 

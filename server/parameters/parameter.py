@@ -101,7 +101,8 @@ class Parameter:
             raise InvalidArgument(f"{self.name} is frozen, so it takes no gradient. Put it as trainable.")
         if not ticket.rank < ticket.world_size <= _MOST_RANKS:
             raise InvalidArgument(
-                f"rank is {ticket.rank} and world_size {ticket.world_size}, but need rank < world_size <= {_MOST_RANKS}."
+                f"rank is {ticket.rank} and world_size {ticket.world_size}, but need rank < world_size "
+                f"<= {_MOST_RANKS}."
             )
         if ticket.incarnation != self.incarnation or self.is_gone:
             raise Conflict(
@@ -110,7 +111,8 @@ class Parameter:
             )
         if ticket.round != now.number:
             raise Conflict(
-                f"{self.name} is in round {now.number}, but the call is for round {ticket.round}. Does another job train it?"
+                f"{self.name} is in round {now.number}, but the call is for round {ticket.round}. Does "
+                "another job train it?"
             )
         if now.writers.get(ticket.rank, ticket.writer) != ticket.writer or now.world_size not in (0, ticket.world_size):
             raise Conflict(

@@ -61,7 +61,8 @@ async def _plan(parameter: Parameter, gradient: Gradient, rule: Rule) -> _Change
     number, kept = (1, {}) if rule.restart else (parameter.steps + 1, parameter.state)
     if number > 1 and parameter.algorithm != rule.algorithm:
         raise Conflict(
-            f"{parameter.name} has the state of {parameter.algorithm}, but the step is {rule.algorithm}'s. Pass restart=True to drop that state."
+            f"{parameter.name} has the state of {parameter.algorithm}, but the step is {rule.algorithm}'s. Pass "
+            "restart=True to drop that state."
         )
     step = rule.step(number, parameter.round.world_size)
     rows = await asyncio.to_thread(gradient.rows) if step.is_local else None

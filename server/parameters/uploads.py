@@ -56,7 +56,8 @@ def _check(request: messages.PutRequest) -> Slot:
             raise InvalidArgument(f"the distribution is {quoted(drawn.kind)}, but must be 'normal' or 'uniform'.")
         if not (math.isfinite(drawn.center) and 0 <= drawn.spread < math.inf):
             raise InvalidArgument(
-                f"the distribution has center {drawn.center} and spread {drawn.spread}, but needs finite ones, and a spread of 0 or more."
+                f"the distribution has center {drawn.center} and spread {drawn.spread}, but needs finite ones, "
+                "and a spread of 0 or more."
             )
     return sent
 
@@ -71,7 +72,8 @@ async def _existing(store: Store, name: Name, spec: Spec, request: messages.PutR
         return None
     if not request.if_exists:
         raise AlreadyExists(
-            f"{name} exists. Pass exists='attach' to use it or exists='replace' to replace it, or choose another name or run."
+            f"{name} exists. Pass exists='attach' to use it or exists='replace' to replace it, or choose "
+            "another name or run."
         )
     # A trainable parameter is stored in a wider type than it was sent in, and can be read all the same.
     dtype = spec.dtype if parameter.gradient is None else arithmetic_type(spec.dtype)
@@ -90,7 +92,8 @@ async def _receive(storage: Storage, parameter: Parameter, sent: Slot, data: Asy
     async for chunk in data:
         if len(chunk) % itemsize or received + len(chunk) > sent.nbytes:
             raise InvalidArgument(
-                f"a chunk has {len(chunk)} bytes, but needs whole elements of {sent.dtype} and at most the {sent.nbytes - received} that are left."
+                f"a chunk has {len(chunk)} bytes, but needs whole elements of {sent.dtype} and at most the "
+                f"{sent.nbytes - received} that are left."
             )
         await storage.write(parameter.value, received // itemsize, np.frombuffer(chunk, sent.dtype))
         received += len(chunk)
