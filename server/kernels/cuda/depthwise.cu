@@ -64,9 +64,10 @@ __global__ void depthwise_planes(const __grid_constant__ DepthwiseArguments<Real
       }
     }
   }
+  Real* const out = forward ? args.features : args.images;
 #pragma unroll
   for (int k = 0; k < ROWS; k++) {
-    if (top + k < height) (forward ? args.features : args.images)[(plane * height + top + k) * width + column] = sums[k];
+    if (top + k < height) out[(plane * height + top + k) * width + column] = sums[k];
   }
 }
 

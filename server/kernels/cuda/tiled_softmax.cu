@@ -19,7 +19,7 @@ struct TermsArguments : Tile<Real> {
 
 // A team takes a row, which it reads for its peak and then, from L2, for its terms.
 template <class Real, int N>
-__global__ void __launch_bounds__(1024, 1) softmax_terms(const __grid_constant__ TermsArguments<Real> args) {
+__global__ void __launch_bounds__(512, 1) softmax_terms(const __grid_constant__ TermsArguments<Real> args) {
   const Team team(args.team_size, 1, shared_memory());
   const int64 row = team.number(), start = row * args.classes;
   const bool exists = row < args.rows, leads = exists && team.rank == 0;

@@ -2,7 +2,9 @@
 
 from ..backend import DeviceArray
 from .compiler import Source
-from .launching import MOST_THREADS, REALS, Kernels, flat, instance, members, pointer, run_length, run_lengths
+from .launching import REALS, Kernels, flat, instance, members, pointer, run_length, run_lengths
+
+_LARGEST_TEAM = 512  # as in the kernel's launch bounds: with more threads, float64 would spill registers
 
 SOURCE = Source(
     "tiled_softmax.cu",
@@ -32,7 +34,7 @@ def softmax_terms(
 ) -> None:
     rows, classes = logits.shape
     length, width = run_length(classes, logits, out), 0 if sums is None else sums.shape[1]
-    size = members(classes // length, 8, MOST_THREADS)
+    size = members(classes // length, 8, _LARGEST_TEAM)
     integers = *_tile(first, logits, labels, out), *map(pointer, (peak, picked, sums, total)), width, size
     kernels.launch_teams(instance("softmax_terms", logits.dtype, length), rows, size, integers)
 

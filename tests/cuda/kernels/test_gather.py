@@ -6,6 +6,8 @@ from numpy.testing import assert_array_equal
 from support.launches import call, poisoned
 from support.oracle import FLOATS, assert_close, normal
 
+from lossd.server.kernels import Launch
+
 LENGTHS = np.array([0, 1, 128, 0, 0, 5, 127, 700, 256, 129, 3, 0])
 EACH_LAYOUT = pytest.mark.parametrize(
     ("width", "skew"), [(24, 0), (7, 0), (8, 1)], ids=["packs", "an odd width", "unaligned"]
@@ -72,3 +74,16 @@ def test_a_single_term_keeps_its_bits(backend):
     )
     out = call(backend, "gather_reduce", source=source, out=np.ones_like(source), **indices).out
     assert out.tobytes() == source.tobytes()
+
+
+@pytest.mark.huge
+def test_a_row_whose_offset_is_beyond_32_bits(backend, rng):
+    def gather_last(backend, options, *, row, **arrays):
+        table = backend.xp.empty((2**21 + 1, len(row)), row.dtype)
+        table[-1] = row
+        backend.gather_reduce(source=table, **arrays)
+
+    row, out = normal(rng, 1024, "float16"), poisoned((1, 1024), "float16")
+    reads = {"row": row, "rows": np.array([2**21]), "lengths": np.array([1])}
+    backend.run([Launch(gather_last, None, reads, {"out": out}, {}, 1)])
+    assert_array_equal(out[0], row)
