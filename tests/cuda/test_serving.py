@@ -22,6 +22,10 @@ emulator.cupy.cuda.nvrtc.getVersion = fail"""
 NO_CUBLAS = f"""{INSTALL}
 def fail(): raise ImportError("libcublasLt.so.13 is missing")
 emulator.cupy.cuda.get_cublas_handle = fail"""
+FIRST_GPU_TAKEN = f"""{INSTALL}
+def choose(number):
+    if number == 0: raise emulator.device.CUDARuntimeError(46)
+vars(emulator.cupy.cuda.runtime).update(getDeviceCount=lambda: 2, setDevice=choose)"""
 
 # Each has what is done to the server's process, the device asked for, the cause and the mend.
 OBSTACLES = {
@@ -69,8 +73,12 @@ def test_cuda_never_falls_back_and_gives_the_cause_and_the_mend(obstacle):
 
 @pytest.mark.parametrize(
     ("prelude", "choice"),
-    [(INSTALL, "cuda:0 (Emulated GPU), because it is the first"), (NO_DRIVER, "the CPU, because the NVIDIA driver")],
-    ids=["a GPU", "no GPU"],
+    [
+        (INSTALL, "cuda:0 (Emulated GPU), because it is the first"),
+        (FIRST_GPU_TAKEN, "cuda:1 (Emulated GPU), because it is the first"),
+        (NO_DRIVER, "the CPU, because the NVIDIA driver"),
+    ],
+    ids=["a GPU", "a GPU behind one that is taken", "no GPU"],
 )
 def test_auto_logs_its_choice_and_the_reason(prelude, choice):
     with Server("--device", "auto", prelude=prelude) as server, connect(server.address) as client:

@@ -29,10 +29,14 @@ def import_cupy() -> Any:
 
 
 def first_gpu(cupy: Any) -> int:
-    """The number of the first that is new enough. If none is, 0, for which `find_gpu` gives the reason."""
-    for number in range(_count_gpus(cupy.cuda.runtime)):
-        with contextlib.suppress(DeviceUnavailable):
-            return find_gpu(cupy, number).number
+    """The number of the first that is new enough and starts. If none does, 0, whose own start gives the reason."""
+    runtime = cupy.cuda.runtime
+    for number in range(_count_gpus(runtime)):
+        with contextlib.suppress(DeviceUnavailable, runtime.CUDARuntimeError):
+            find_gpu(cupy, number)
+            runtime.setDevice(number)
+            runtime.deviceSynchronize()  # which fails if it is broken, full, or another process's alone
+            return number
     return 0
 
 
