@@ -8,6 +8,10 @@ GPU_ENV := PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1
 GPU_PYTEST := -m pytest --gpu --quiet -p no:cacheprovider
 GPU_TESTS := gpu-tests-ops gpu-tests-cuda
 SANITIZERS := $(addprefix gpu-,memcheck racecheck synccheck)
+DEPENDENCIES = $(shell $(PYTHON) -c 'import json, tomllib; \
+	print(*map(json.dumps, tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]))')
+DOWNLOAD := $(PYTHON) -m pip download --quiet --only-binary=:all: --python-version 3.12 --dest $(WHEELS) \
+	$(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64
 
 .PHONY: gpu-check gpu-wheels gpu-site gpu-bench $(GPU_TESTS) $(SANITIZERS)
 
@@ -16,13 +20,12 @@ gpu-check: gpu-site
 	$(GPU_MAKE) --keep-going --jobs --output-sync $(GPU_TESTS) $(SANITIZERS); checks=$$?; \
 	$(GPU_MAKE) gpu-bench && exit $$checks
 
-# What a machine with PyTorch, CuPy and the usual scientific packages lacks, or has too old.
+# All but CuPy, PyTorch, Numba, NumPy and pytest, which must stay the machine's own.
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl
-	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version 3.12 --dest $(WHEELS) \
-		$(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64 \
-		grpcio grpcio-health-checking grpcio-reflection grpcio-status googleapis-common-protos protobuf \
-		platformdirs onnx liger-kernel
+	$(DOWNLOAD) $(filter-out "numba%,$(DEPENDENCIES)) onnx
+	$(DOWNLOAD) --no-deps liger-kernel pytest-timeout
+	rm $(WHEELS)/numpy-*.whl
 
 # Python finds the checkout by a link with the package's name.
 gpu-site:

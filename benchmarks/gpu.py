@@ -31,6 +31,7 @@ DEVICE = "cuda"
 KERNEL_SHAPES = (8192, 128_256), (16_384, 50_257)
 REQUESTS, REQUEST_SHAPE = 256, (32, 1000)
 CALL_SHAPE = 2048, 50_257
+HEAD_ROWS, HEAD_SHAPE = 8192, (128_256, 4096)
 CALLS_A_TURN = 5
 
 NUMPY_TYPES = {torch.bfloat16: ml_dtypes.bfloat16, torch.float32: np.float32, torch.int64: np.int64}
@@ -181,6 +182,30 @@ def whole_call(client, dtype):
     compare(f"a call on unix:, {describe(CALL_SHAPE)} {dtype}", lambda: call(logits, target), peers)
 
 
+def on_host(tensor):
+    return tensor.cpu().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+
+
+def frozen_head(client):
+    """The loss and the hidden states' gradient, against their two matrix products alone."""
+    classes, width = HEAD_SHAPE
+    weight = torch.randn(HEAD_SHAPE, dtype=torch.bfloat16, device=DEVICE).mul_(width**-0.5)
+    hidden = torch.randn(HEAD_ROWS, width, dtype=torch.bfloat16, device=DEVICE)
+    labels = torch.randint(classes, (HEAD_ROWS,), device=DEVICE)
+    arguments = on_host(hidden), client.put("head", on_host(weight)), labels.cpu().numpy()
+
+    def call():
+        return client.linear_cross_entropy(*arguments, reduction="none")
+
+    out, leaf = call(), hidden[-64:].float().requires_grad_()
+    loss = F.cross_entropy(leaf @ weight.float().T, labels[-64:], reduction="none")
+    loss.sum().backward()
+    check_equal([out.loss[-64:]], [loss.detach().cpu()])
+    check_equal([out.grad[-64:]], [leaf.grad.cpu()], tolerance=torch.finfo(torch.bfloat16).eps)
+    peers = {"its two matrix products": (lambda: hidden @ weight.T @ weight, 0.85)}
+    compare(f"a frozen head on unix:, {HEAD_ROWS}×{width} by {classes} bfloat16", call, peers)
+
+
 def main():
     backend = CudaBackend(cupy, 0, threads=Settings().threads, most_pinned_bytes=2**30)
     print(f"\n{backend.gpu.model}, CuPy {cupy.__version__}")
@@ -192,6 +217,7 @@ def main():
                 torch.cuda.empty_cache()
             small_requests(backend, dtype)
             whole_call(client, dtype)
+        frozen_head(client)
     if missed:
         sys.exit("\n".join(["\nMissed:", *missed]))
 
