@@ -13,19 +13,30 @@ from . import device
 # What op logic may call. A name goes in one of these lists, with the parameters that it uses as CuPy names them.
 _FUNCTIONS = [
     "arange(start, stop=None, step=1, dtype=None)",
+    "argmax(a, axis=None)",
     "ascontiguousarray(a, dtype=None)",
     "clip(a, a_min, a_max)",
+    "concatenate(tup)",
     "cumsum(a)",
+    "exp(x)",
+    "flatnonzero(a)",
+    "full(shape, fill_value, dtype=None)",
     "isnan(x)",
+    "lexsort(keys)",
     "matmul(x1, x2, /)",
     "moveaxis(a, source, destination)",
+    "partition(a, kth, axis=-1)",
     "put_along_axis(arr, indices, values, axis)",
+    "searchsorted(a, v)",
+    "stack(tup)",
     "take_along_axis(a, indices, axis)",
+    "tanh(x)",
     "where(condition, x, y)",
     "zeros(shape, dtype=float)",
 ]
 _METHODS = [
     "astype(self, dtype, *, copy=True)",
+    "copy(self)",
     "max(self, axis=None)",
     "reshape(self, *shape)",
     "sum(self, axis=None, dtype=None, *, keepdims=False)",
@@ -40,7 +51,7 @@ _METHODS += [f"__{name}__(self)" for name in ("abs", "neg", "invert")]
 _METHODS += ["__getitem__(self, slices)", "__setitem__(self, slices, value)"]
 
 # CuPy moves and converts bfloat16, but has loops for it in only some functions, and widens it in others.
-MOVE_ELEMENTS = {"ascontiguousarray", "astype", "moveaxis", "reshape", "swapaxes", "transpose", "view"}
+MOVE_ELEMENTS = {"ascontiguousarray", "astype", "copy", "moveaxis", "reshape", "swapaxes", "transpose", "view"}
 MOVE_ELEMENTS |= {"__getitem__", "__setitem__", "put_along_axis", "take_along_axis"}
 TAKE_BFLOAT16 = MOVE_ELEMENTS | {"isnan"}
 
@@ -79,6 +90,8 @@ class ndarray:  # noqa: N801
 
 
 def _unwrapped(value, name, seen):
+    if isinstance(value, list) and name in ("concatenate", "stack"):
+        value = tuple(value)
     if isinstance(value, np.ndarray | list):
         raise TypeError(f"{name} got a {type(value).__name__} on the host")
     if isinstance(value, tuple):
