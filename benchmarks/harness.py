@@ -3,6 +3,7 @@
 import contextlib
 import json
 import platform
+import secrets
 import statistics
 import subprocess
 import sys
@@ -16,22 +17,45 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch.nn.functional as F
+import trustme
+
+from lossd.client import TLS, connect
 
 ROUNDS = 7
 SECONDS_A_TURN = 0.4
 
 
 @contextlib.contextmanager
-def lossd_server(transport, device="cpu"):
+def lossd_server(transport, device="cpu", options=()):
     """A fresh server with default settings on "tcp" or "unix". Yields its address and process id."""
     with tempfile.TemporaryDirectory() as folder:
         listen = f"unix:{folder}/socket" if transport == "unix" else "127.0.0.1:0"
         flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning", "--device", device]
-        with subprocess.Popen([sys.executable, "-m", "lossd.cli", "serve", *flags], stdout=subprocess.PIPE) as process:
+        with subprocess.Popen(
+            [sys.executable, "-m", "lossd.cli", "serve", *flags, *options], stdout=subprocess.PIPE
+        ) as process:
             try:
                 yield json.loads(process.stdout.readline())["listen"], process.pid
             finally:
                 process.terminate()
+
+
+@contextlib.contextmanager
+def secured_client():
+    """A client of a fresh server, with TLS and a token between them."""
+    authority, token = trustme.CA(), secrets.token_urlsafe()
+    identity = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    with (
+        authority.cert_pem.tempfile() as ca,
+        identity.tempfile() as both,
+        trustme.Blob(token.encode()).tempfile() as tokens,
+    ):
+        options = ["--tls-cert", both, "--tls-key", both, "--token-file", tokens]
+        with (
+            lossd_server("tcp", options=options) as (address, _),
+            connect(address, tls=TLS(ca=ca), token=token) as client,
+        ):
+            yield client
 
 
 def batch(shape, dtype="float32"):

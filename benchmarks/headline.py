@@ -20,6 +20,7 @@ from harness import (
     print_comparison,
     print_heading,
     seconds_per_call,
+    secured_client,
     torch_caller,
 )
 from in_process import Kernels
@@ -60,6 +61,9 @@ def against_triton(shapes, triton, venv):
                 compare("TCP", "Triton", shape, lossd_caller(client), triton.wire_caller(peer))
             for shape in shapes["crowd"]:
                 compare_crowds(shape, client, triton, peer)
+        with secured_client() as client:
+            for shape in shapes["tiny"] + shapes["medium"] + shapes["large"]:
+                compare("TLS and a token", "Triton in the clear", shape, lossd_caller(client), triton.wire_caller(peer))
         with lossd_server("unix") as (address, _), connect(address) as client:
             for shape in shapes["large"]:
                 with triton.shared_memory_caller(peer, 4 * shape[0] * shape[1]) as theirs:
