@@ -8,15 +8,20 @@ from ..protos import lossd_pb2 as pb
 from ..protos.errors import InvalidArgument, quoted
 from ..protos.tensors import Array, Spec, decode_specs
 from ._arrays import as_array
-from ._headers import call_header, could_be_attribute, infer_shape_request, names
+from ._handles import Handle
+from ._headers import Request, call_request, could_be_attribute, infer_shape_request, names
 from ._results import Results
 
 Arrays = TypeVar("Arrays")
 Specs = TypeVar("Specs")
 Ops = TypeVar("Ops")
 
-Tensor = Any  # whatever NumPy or DLPack reads
+Tensor = Any  # whatever NumPy or DLPack reads, or a Handle
 Names = str | Iterable[str]
+
+
+def _as_input(name: str, tensor: Tensor, elements: str) -> Array | Handle:
+    return tensor if type(tensor) is Handle else as_array(name, tensor, elements)
 
 
 class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
@@ -41,23 +46,38 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         `grad_output` is the upstream gradient, ones by default. `outputs` asks for any of "lse", "argmax",
         "entropy" and "grad_target".
         """
+        optional = {"weight": weight, "sample_weight": sample_weight, "grad_output": grad_output}
+        return self._call_loss(
+            "cross_entropy", {"input": logits, "target": target}, optional, attributes, outputs, timeout
+        )
 
-        def request() -> tuple[bytes, Iterable[Array]]:
-            inputs = {
-                "input": as_array("logits", logits, "float"),
-                "target": as_array("target", target, "integer or float"),
-            }
-            for name, tensor in (
-                ("weight", weight),
-                ("sample_weight", sample_weight),
-                ("grad_output", grad_output),
-            ):
-                if tensor is not None:
-                    inputs[name] = as_array(name, tensor, "numeric")
-            header = call_header(pb.METHOD_CROSS_ENTROPY, "cross_entropy", inputs, attributes, names(outputs))
-            return header, inputs.values()
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        *,
+        linear_bias: Tensor | None = None,
+        weight: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        grad_output: Tensor | None = None,
+        outputs: Names = (),
+        timeout: float | None = None,
+        **attributes: Any,
+    ) -> Arrays:
+        """As `cross_entropy`, of the logits hidden·linear_weightᵀ + linear_bias. `grad` is that for `hidden`.
 
-        return self._compute(request, timeout)
+        The classes are on the last axis. `outputs` also offers "grad_linear_weight", "grad_linear_bias"
+        and "normalizer".
+        """
+        required = {"input": hidden, "linear_weight": linear_weight, "target": target}
+        optional = {
+            "linear_bias": linear_bias,
+            "weight": weight,
+            "sample_weight": sample_weight,
+            "grad_output": grad_output,
+        }
+        return self._call_loss("linear_cross_entropy", required, optional, attributes, outputs, timeout)
 
     def forward(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Arrays:
         """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
@@ -94,17 +114,42 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         )
         return ops
 
+    def _call_loss(
+        self,
+        op: str,
+        required: Mapping[str, Tensor],
+        optional: Mapping[str, Tensor | None],
+        attributes: Mapping[str, Any],
+        wanted: Names,
+        timeout: float | None,
+    ) -> Arrays:
+        """Needs no declaration, and so no call to fetch it."""
+
+        def request() -> Request:
+            inputs = {
+                name: _as_input(name, tensor, "integer or float" if name == "target" else "float")
+                for name, tensor in required.items()
+            }
+            for name, tensor in optional.items():
+                if tensor is not None:
+                    inputs[name] = _as_input(name, tensor, "float")
+            return call_request(pb.METHOD_CROSS_ENTROPY, op, inputs, attributes, names(wanted))
+
+        return self._compute(request, timeout)
+
     def _call_op(
         self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
     ) -> Arrays:
-        def request() -> tuple[bytes, Iterable[Array]]:
-            inputs, attributes = self._sort(op, arguments, timeout)
-            for name, each in inputs.items():
-                if isinstance(each, Spec):
-                    raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes.")
-            return call_header(method, op, inputs, attributes, names(wanted)), inputs.values()
+        return self._compute(lambda: self._op_request(method, op, arguments, wanted, timeout), timeout)
 
-        return self._compute(request, timeout)
+    def _op_request(
+        self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
+    ) -> Request:
+        inputs, attributes = self._sort(op, arguments, timeout)
+        for name, each in inputs.items():
+            if isinstance(each, Spec):
+                raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes.")
+        return call_request(method, op, inputs, attributes, names(wanted))
 
     def _sort(
         self, op: str, arguments: Mapping[str, Any], timeout: float | None
@@ -122,7 +167,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
             else:  # either choice gets the server's diagnosis, if the value can be sent that way
                 elements = "numeric" if name == "grad_output" or not could_be_attribute(value) else None
             if elements:
-                inputs[name] = value if isinstance(value, Spec) else as_array(name, value, elements)
+                inputs[name] = value if isinstance(value, Spec) else _as_input(name, value, elements)
             else:
                 attributes[name] = value
         return inputs, attributes
@@ -132,7 +177,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         """For each op, the elements of each of its inputs, and None for each of its attributes."""
 
     @abc.abstractmethod
-    def _compute(self, request: Callable[[], tuple[bytes, Iterable[Array]]], timeout: float | None) -> Arrays:
+    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Arrays:
         """Make a call on the stream. The request is built here, so that its errors arrive as others do."""
 
     @abc.abstractmethod
