@@ -55,3 +55,5 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 	$(PIP) python-rapidjson urllib3 packaging
 	$(PIP) --no-deps tritonclient
 	touch $@
+
+include gpu.mk

@@ -6,7 +6,7 @@ GPU_MAKE := $(MAKE) --file $(lastword $(MAKEFILE_LIST)) --no-print-directory
 GPU_SITE := $(CURDIR)/build/gpu-check
 GPU_ENV := PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1
 GPU_PYTEST := -m pytest --gpu --quiet -p no:cacheprovider
-GPU_TESTS := gpu-tests-ops gpu-tests-cuda
+GPU_TESTS := gpu-tests-ops gpu-tests-cuda gpu-tests-parameters
 SANITIZERS := $(addprefix gpu-,memcheck racecheck synccheck)
 DEPENDENCIES = $(shell $(PYTHON) -c 'import json, tomllib; \
 	print(*map(json.dumps, tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]))')

@@ -117,6 +117,7 @@ class Backend(Hashable, Protocol):
     name: str
     xp: ModuleType
     workers: int  # threads that may be in `run` at once
+    units: int  # slices that it computes side by side, each as fast as one alone
     slice_bytes: int  # the most work in a batch or in a slice of a large request
     inline_bytes: int  # work that takes less time than handing it to another thread
     slice_flops: int  # the most work in a slice of matrix products
@@ -215,7 +216,7 @@ class Backend(Hashable, Protocol):
         """
 
     def factor_type(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        """The type in which `matmul` best takes both factors, if the larger is stored as `dtype`."""
+        """The type in which `matmul` best takes both factors, if both are stored as `dtype`."""
 
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, add: bool = False) -> None:
         """out = a·b, or out += a·b, summed in the type of `out`, which is contiguous and real.
@@ -244,7 +245,7 @@ class Backend(Hashable, Protocol):
             picked  = the label's logit, in rows whose label lies in the tile
 
         While a row's peak is −∞ its `out` is 0, and NaN or +∞ makes its total NaN. All arrays are contiguous and
-        real, but that `total` is float64, `labels` are int64, and `out` has a `factor_type` and may lie over `logits`.
+        real, but that `total` is float64, `labels` are int64, and `out` has a `factor_type`. It may be `logits`.
         """
 
     def softmax_gradient(

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels import Backend, DeviceArray, SoftmaxOptions
+from ..kernels import Backend, DeviceArray, SoftmaxOptions, arithmetic_type
 from .reduction import weighted
 
-_FEW_ROWS = 64  # below which reading the weights takes longer than multiplying by them
+FEW_ROWS = 64  # below which reading the weights takes longer than multiplying by them
 
 
 class Span(NamedTuple):
@@ -34,12 +34,26 @@ def cuts(whole: range, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, whole.stop)) for start in whole[::step])
 
 
+def factor_type(backend: Backend, hidden: np.dtype, matrix: np.dtype) -> np.dtype:
+    return backend.factor_type(hidden) if hidden == matrix else arithmetic_type(hidden)
+
+
+def aligned(length: int) -> int:
+    """Rounded up to a multiple of 64, at which matrix products are fastest."""
+    return max(1, -(-length // 64)) * 64
+
+
+def tile_classes(backend: Backend, rows: int, width: int) -> int:
+    """For few rows, a tile's weights must still be in cache for their second product."""
+    return aligned(backend.tile_elements // max(1, rows if rows >= FEW_ROWS else max(rows, width)) - 63)
+
+
 class Head:
     def __init__(
-        self, backend: Backend, span: Span, matrix: DeviceArray, bias: DeviceArray | None, real: np.dtype
+        self, backend: Backend, span: Span, matrix: DeviceArray, bias: DeviceArray | None, hidden: np.dtype
     ) -> None:
-        self._backend, self._span, self._matrix, self._bias, self._real = backend, span, matrix, bias, real
-        self._factor_type = real if real == np.float64 else backend.factor_type(_at_most(real, matrix.dtype))
+        self._backend, self._span, self._matrix, self._bias = backend, span, matrix, bias
+        self._real, self._factor_type = arithmetic_type(hidden), factor_type(backend, hidden, matrix.dtype)
 
     def as_factor(self, array: DeviceArray) -> DeviceArray:
         return array.astype(self._factor_type, copy=False)
@@ -51,10 +65,7 @@ class Head:
 
     def tiles(self, hidden: DeviceArray) -> Iterator[Tile]:
         """The span, for a few hundred rows at most."""
-        rows, width = hidden.shape
-        hidden = self.as_factor(hidden)
-        # For few rows, a tile's weights must still be in cache for their second product.
-        step = max(1, self._backend.tile_elements // (rows if rows >= _FEW_ROWS else max(rows, width)))
+        hidden, step = self.as_factor(hidden), tile_classes(self._backend, *hidden.shape)
         return (self.tile(hidden, classes) for classes in cuts(self._span.classes, step))
 
     def tile(self, hidden: DeviceArray, classes: slice) -> Tile:
@@ -86,10 +97,6 @@ class Head:
         return slice(classes.start - self._span.classes.start, classes.stop - self._span.classes.start)
 
 
-def _at_most(real: np.dtype, dtype: np.dtype) -> np.dtype:
-    return dtype if dtype.itemsize < real.itemsize else real
-
-
 def fold_span(
     backend: Backend,
     span: Span,
@@ -111,28 +118,26 @@ def fold_span(
     The first NaN wins `argmax` for good, and stands there as the complement of its class.
     """
     xp, peak = backend.xp, state["peak"]
-    head = Head(backend, span, matrix, bias, peak.dtype)
+    head = Head(backend, span, matrix, bias, hidden.dtype)
     for name, array in state.items():
         array[...] = -np.inf if name == "peak" else 0
     running = {name: state[name] for name in ("peak", "total", "picked", "sums") if name in state}
     is_plain = len(running) == len(state)
 
     for tile in head.tiles(hidden):
-        logits, before = tile.logits, None if is_plain else peak.copy()
+        first, logits, before = tile.classes.start, tile.logits, None if is_plain else peak.copy()
         terms = head.factor_like(logits, over=is_plain)
-        backend.softmax_terms(tile.classes.start, logits=logits, labels=labels, out=terms, **running)
+        backend.softmax_terms(first, logits=logits, labels=labels, out=terms, **running)
         if "sums" in state:
             slopes = terms if tile.slope is None else head.as_factor(terms.astype(logits.dtype) * tile.slope)
             backend.matmul(slopes, tile.matrix, state["sums"], add=True)
         if is_plain:
             continue
         if "argmax" in state:
-            so_far, best, has_nan = (
-                state["argmax"],
-                xp.argmax(logits, axis=1) + tile.classes.start,
-                xp.isnan(logits.max(axis=1)),
-            )
-            so_far[...] = xp.where((so_far >= 0) & (has_nan | (peak > before)), xp.where(has_nan, ~best, best), so_far)
+            so_far, is_nan = state["argmax"], xp.isnan(logits)
+            has_nan = is_nan.any(axis=1)
+            best = xp.where(has_nan, ~(xp.argmax(is_nan, axis=1) + first), xp.argmax(logits, axis=1) + first)
+            so_far[...] = xp.where((so_far >= 0) & (has_nan | (peak > before)), best, so_far)
         # Sums over z − peak keep their digits where all logits are large.
         shift = xp.where(peak > -np.inf, peak, 0)
         shifted = logits - shift[:, None]
@@ -195,7 +200,7 @@ def head_gradient(
     of its label in d loss / d z.
     """
     xp, options, real = backend.xp, span.softmax, terms.dtype
-    head = Head(backend, span, matrix, bias, real)
+    head = Head(backend, span, matrix, bias, hidden.dtype)
     for classes in cuts(span.classes, backend.tile_rows):
         columns, size = head.within(classes), classes.stop - classes.start
         sums = {"grad_matrix": xp.zeros((size, matrix.shape[1]), real), "grad_bias": xp.zeros(size, real)}

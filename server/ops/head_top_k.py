@@ -49,11 +49,12 @@ def _best_of_span(
     xp, k = backend.xp, scores.shape[1]
     scores[...], classes[...] = -np.inf, _NO_CLASS
     waiting: list[_Candidates] = []
-    for tile in Head(backend, span, matrix, bias, scores.dtype).tiles(hidden):
+    for tile in Head(backend, span, matrix, bias, hidden.dtype).tiles(hidden):
         logits, width = tile.logits, tile.logits.shape[1]
         if tile.classes.start == span.classes.start and width > k:
-            beaten = logits < xp.partition(logits, width - k, axis=1)[:, width - k, None]
-            beaten &= logits < np.inf  # which only a NaN is above
+            beaten = (
+                logits < xp.partition(xp.where(xp.isnan(logits), np.inf, logits), width - k, axis=1)[:, width - k, None]
+            )
         else:
             beaten = logits <= xp.where(classes[:, -1:] == _NO_CLASS, np.nan, scores[:, -1:])
         found = xp.flatnonzero(~beaten)

@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Mapping
 
 from ...protos.tensors import Array
-from ..kernels import Backend, Launch, Shared
+from ..kernels import Backend, Launch, Shared, arithmetic_type
 from ..task import Company
 from .declaration import Arrays, Specs
-from .head_tiles import cuts
+from .head_tiles import FEW_ROWS, aligned, cuts, factor_type, tile_classes
 from .stages import Stage, Stages, in_waves, sizes, wave_length
 
 _FLOPS_A_BYTE = 32  # of a matrix product, in the time that other kernels take for a byte
@@ -19,20 +19,20 @@ def head_of(inputs: Arrays) -> dict[str, Shared]:
     return {alias: Shared(inputs[name]) for name, alias in names.items() if name in inputs}
 
 
-def even_cuts(length: int, pieces: int) -> list[slice]:
-    return list(cuts(range(length), max(1, math.ceil(length / max(1, pieces)))))
-
-
 def spans(backend: Backend, classes: int, class_flops: int) -> list[range]:
     """About equal, and enough of them for every thread to end with the others."""
     flops = classes * class_flops
-    pieces = math.ceil(flops / backend.slice_flops / backend.workers) * backend.workers
-    return [range(part.start, part.stop) for part in even_cuts(classes, min(pieces, flops // _FEWEST_FLOPS))]
+    pieces = min(math.ceil(flops / backend.slice_flops / backend.units) * backend.units, flops // _FEWEST_FLOPS)
+    return [range(part.start, part.stop) for part in cuts(range(classes), aligned(math.ceil(classes / max(1, pieces))))]
 
 
 def cost(rows: int, classes: int, width: int) -> int:
     """Two products, or the reading of their weights, as a Task's `slice_bytes`."""
     return classes * max(4 * rows * (width + 16) // _FLOPS_A_BYTE, 4 * width)
+
+
+def _block_rows(backend: Backend, rows: int) -> int:
+    return math.ceil(rows / math.ceil(rows / backend.tile_rows)) if rows else 1
 
 
 def walk(
@@ -47,9 +47,9 @@ def walk(
     The spans depend on the head alone, so that the few rows of several requests can share its products.
     """
     classes, width = matrix.shape
-    blocks = even_cuts(rows, math.ceil(rows / backend.tile_rows))
+    blocks = list(cuts(range(rows), _block_rows(backend, rows)))
     parts = spans(backend, classes, 4 * backend.tile_rows * width)
-    block = blocks[0].stop if blocks else 0
+    block = _block_rows(backend, rows)
 
     def launch_slice(index: int) -> Launch:
         return launch(blocks[index % len(blocks)], parts[index // len(blocks)])
@@ -60,15 +60,16 @@ def walk(
     yield from in_waves(backend, stage, lambda index, done: merge(blocks[index % len(blocks)], done.writes))
 
 
-def walk_bytes(backend: Backend, inputs: Specs, row_bytes: int) -> int:
-    """A bound on the scratch of a walk whose state takes `row_bytes` for each row."""
-    (*positions, width), (classes, _) = sizes(inputs["input"]), sizes(inputs["linear_weight"])
+def walk_bytes(backend: Backend, inputs: Specs, row_bytes: int, tiles: int) -> int:
+    """A bound on the scratch of a pass that has `row_bytes` of state for each row, and so many tiles at a time."""
+    hidden, matrix = inputs["input"], inputs["linear_weight"]
+    (*positions, width), (classes, _) = sizes(hidden), sizes(matrix)
     rows = math.prod(positions)
-    tile = min(backend.tile_elements, max(rows, width) * classes)
-    weights = min(classes, backend.tile_elements // max(1, min(rows, 64))) * width
-    slices = min(
-        wave_length(backend),
-        math.ceil(rows / backend.tile_rows) * len(spans(backend, classes, 4 * backend.tile_rows * width)),
-    )
-    running = 8 * (8 * tile + 2 * weights) * min(slices, backend.workers)
-    return running + (rows + slices * min(rows, backend.tile_rows)) * row_bytes
+    block, parts = min(rows, backend.tile_rows), len(spans(backend, classes, 4 * backend.tile_rows * width))
+    slices = min(wave_length(backend), math.ceil(rows / backend.tile_rows) * parts)
+    weights = backend.tile_rows  # classes of the head's gradient, or of the head in another type
+    if factor_type(backend, hidden.dtype, matrix.dtype) != matrix.dtype:
+        weights = max(weights, *[tile_classes(backend, each, width) for each in (1, FEW_ROWS)])
+    elements = tiles * min(backend.tile_elements, rows * classes) + 3 * min(classes, weights) * width
+    running = arithmetic_type(hidden.dtype).itemsize * elements * min(slices, backend.workers)
+    return running + (rows + slices * block) * row_bytes

@@ -68,7 +68,9 @@ def _top_k_shapes(inputs: Specs, attributes: Attributes, problems: list[str]) ->
 
 def _prepare_loss(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
     (classes, width), itemsize = sizes(inputs["linear_weight"]), arithmetic_type(inputs["input"].dtype).itemsize
-    scratch_bytes = walk_bytes(backend, inputs, 256 + 4 * itemsize * width) + itemsize * classes * ("weight" in inputs)
+    scratch_bytes = walk_bytes(backend, inputs, 256 + 4 * itemsize * width, tiles=8) + itemsize * classes * (
+        "weight" in inputs
+    )
     # On a device, a slice also holds its span of the probabilities and of the gradients that are returned.
     cut = [spec for name, spec in inputs.items() if spec.dtype in FLOATS and name == "target"] * 2
     cut += [inputs["linear_weight"]] * ("grad_linear_weight" in wanted)
@@ -79,7 +81,9 @@ def _prepare_loss(inputs: Specs, attributes: Attributes, wanted: Collection[str]
 def _prepare_top_k(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
     rows, k = math.prod(sizes(inputs["input"])[:-1]), attributes["k"]
     sorting_bytes = 256 * k * min(rows, backend.tile_rows) * backend.workers
-    return Staged(functools.partial(top_k, backend), inputs, 2 * walk_bytes(backend, inputs, 16 * k) + sorting_bytes)
+    return Staged(
+        functools.partial(top_k, backend), inputs, walk_bytes(backend, inputs, 16 * k, tiles=24) + sorting_bytes
+    )
 
 
 _HEAD = (

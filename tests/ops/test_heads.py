@@ -42,11 +42,12 @@ def draw_options(rng, positions, classes, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("regime", REGIMES)
-def test_a_head_with_random_options(client, rng, regime, dtype):
+def test_a_head_with_random_options(client, device, rng, regime, dtype):
+    factors = np.dtype(dtype) if dtype == "bfloat16" and device != "cpu" else None  # for the tensor cores
     positions, width, classes = REGIMES[regime]
     for _ in range(6):
         head, options = draw_head(rng, positions, width, classes, dtype), draw_options(rng, positions, classes, dtype)
-        check_op(client, rng, "linear_cross_entropy", **head, **options)
+        check_op(client, rng, "linear_cross_entropy", factors=factors, **head, **options)
 
 
 def test_spans_of_classes_merge(client, rng):

@@ -13,7 +13,7 @@ FLOATS = ["float32", "float64", "float16", "bfloat16"]
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
 
 # What arithmetic may lose, as a share of the largest value. A 16-bit result adds its one rounding.
-_ARITHMETIC = {"float64": 1e-13, "float32": 4e-6}
+_ARITHMETIC = {"float64": 1e-13, "float32": 4e-6, "bfloat16": 2**-7}
 _LOSSES = {"nll_loss", "cross_entropy", "linear_cross_entropy"}
 
 
@@ -47,8 +47,11 @@ def _as_torch(array):
     return torch.from_numpy(array.astype(np.int64 if array.dtype.kind in "iu" else np.float64))
 
 
-def check_op(client, rng, op, *, outputs=(), **arguments):
-    """Check Forward, InferShape, and Backward for every input that has a gradient. Returns what they gave."""
+def check_op(client, rng, op, *, outputs=(), factors=None, **arguments):
+    """Check Forward, InferShape, and Backward for every input that has a gradient. Returns what they gave.
+
+    `factors` is the type that the gradients' matrix products take, if it is narrower than the arithmetic's.
+    """
     arguments = {name: value for name, value in arguments.items() if value is not None}
     inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     tensors = {name: _as_torch(array) for name, array in inputs.items()}
@@ -86,7 +89,7 @@ def check_op(client, rng, op, *, outputs=(), **arguments):
             given = np.zeros(inputs[name].shape, given.values.dtype)
             given[grads[name].indices] = grads[name].values
         assert given.dtype == inputs[name].dtype
-        assert_close(given, gradient, arithmetic=real)
+        assert_close(given, gradient, arithmetic=factors or real)
     return out, upstream, grads
 
 

@@ -31,7 +31,7 @@ class CpuBackend:
     factor_type = staticmethod(arithmetic_type)
 
     def __init__(self, workers: int) -> None:
-        self.workers = workers
+        self.workers = self.units = workers
         numba.config.CACHE_DIR = str(_cache_folder())
         threadpool_limits(1, "blas")  # each worker has a core to itself, so BLAS needs no threads of its own
         from . import depthwise, gather, optimize, rectify, softmax, tiled_softmax

@@ -30,6 +30,7 @@ class CudaBackend:
 
     # Python spends a few tenths of a millisecond on a slice, which must stay near its time on the bus.
     slice_bytes = 8 * 1024**2
+    units = 1  # its threads only overlap copies with kernels
     inline_bytes = 0  # the event loop never waits for the device
     # Products over this many rows and 16,384 classes are bound by the tensor cores, and not by their float32
     # results. More rows would leave too few slices for their copies to overlap the products of others.
