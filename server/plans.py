@@ -12,7 +12,7 @@ from ..protos.framing import LARGE_BYTES
 from ..protos.tensors import Slot, Spec, encode_specs
 from .kernels import Backend
 from .ops import OPS
-from .ops.declaration import Program
+from .ops.declaration import Program, gradient_of
 from .signatures import Signature, check
 
 _LONGEST_HEADER = 256 * 1024
@@ -95,7 +95,8 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
     held_whole = frozenset(each.name for each in op.inputs if each.held_whole)
     # Other resident inputs may be copied to the host, and their gradients are computed before they are added.
     copied_bytes = sum(slots[name].nbytes for name in (*residents, *signature.tickets) if name not in held_whole)
-    program = op.prepare(signature.inputs, signature.attributes, signature.results.keys(), backend)
+    wanted = signature.results.keys() - map(gradient_of, held_whole & signature.tickets.keys())
+    program = op.prepare(signature.inputs, signature.attributes, wanted, backend)
     all_small = len(results) == len(returned) and all(slot.nbytes < LARGE_BYTES for slot in results)
     return Plan(
         signature,

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from support.emulator import gpu_server
 from support.servers import Server
 
 from lossd.client import connect
+
+torch.set_num_threads(1)  # its tensors are small here, and its spinning threads would starve the servers
 
 
 def pytest_addoption(parser):

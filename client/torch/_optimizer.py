@@ -177,7 +177,7 @@ class Optimizer(torch.optim.Optimizer):
             known.append(each)
         algorithm = _algorithm(own.pop("algorithm", type(self.local) if self.local else "an unnamed algorithm"))
         kind = _ALGORITHMS[algorithm]
-        inherited = self.local.defaults if self.local and type(self.local) is kind else {}
+        inherited, changing = self._inheritance() if type(self.local) is kind else ({}, set())
         defaults = kind([torch.empty(0)]).defaults  # type: ignore[call-arg]
         if unknown := own.keys() - defaults.keys() - {"name", "initial_lr"}:
             raise InvalidArgument(f"{kind.__name__} has no setting {sorted(unknown)[0]!r}.")
@@ -187,9 +187,15 @@ class Optimizer(torch.optim.Optimizer):
             if parameter.handle.trainable:
                 self._members.append(member := _Member(parameter, group, sorted(settings)))
                 group["params"].append(self._stand_in(member))
-        lead = self.local.param_groups[0] if self.local else {}
-        followed = {name: group[name] for name in settings & inherited.keys() - own.keys() if lead[name] == group[name]}
-        self._groups.append((group, followed))
+        self._groups.append((group, {name: group[name] for name in settings & changing - own.keys()}))
+
+    def _inheritance(self) -> tuple[Group, set[str]]:
+        """The local optimizer's settings, and those of them that its first group stands for."""
+        assert self.local
+        defaults, (first, *others) = self.local.defaults, self.local.param_groups
+        at_start = first | {"lr": first.get("initial_lr", first["lr"])}
+        shown = {name for name in defaults if not others or at_start[name] == defaults[name]}
+        return defaults | {name: first[name] for name in shown}, shown
 
     def _stand_in(self, member: _Member) -> Tensor:
         def measure() -> Tensor | None:

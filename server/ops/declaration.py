@@ -161,7 +161,7 @@ class Op:
     """
 
     prepare: Callable[[Specs, Attributes, Collection[str], Backend], Program]
-    """For a call without problems, given the names of the outputs and gradients that it wants."""
+    """For a call without problems, given the names of the outputs and gradients that it wants as arrays."""
 
     in_place: Mapping[str, str] = field(default_factory=dict)
     """Results that may be written over an input of the same shape and type."""
