@@ -57,15 +57,9 @@ class Rule(abc.ABC):
         """The output, as `dtype` if that is given. With further `outputs`, a tuple of it and those."""
         given = {name: tensor for name, tensor in inputs.items() if tensor is not None}
         wanted = [name for name, tensor in given.items() if tensor.requires_grad] if torch.is_grad_enabled() else []
-        if wanted:
-            _, output, *further = _Remote.apply(self, list(given), wanted, *given.values())  # type: ignore[no-untyped-call]
-        else:
-            output, *further = self.chosen(self.forward(given, wanted)[0])
+        _, output, *further = _Remote.apply(self, list(given), wanted, *given.values())  # type: ignore[no-untyped-call]
         output = output.to(dtype or output.dtype)
         return (output, *further) if further else output
-
-    def chosen(self, results: Tensors) -> list[Tensor]:
-        return [results[name] for name in ("output", *self.outputs)]
 
 
 class _Remote(torch.autograd.Function):
@@ -74,7 +68,7 @@ class _Remote(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rule: Rule, names: list[str], wanted: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
         results, saved = rule.forward(dict(zip(names, tensors)), wanted)
-        output, *further = rule.chosen(results)
+        output, *further = [results[name] for name in ("output", *rule.outputs)]
         anchor = output.new_empty(0)
         ctx.rule, ctx.names, ctx.wanted, ctx.saved_names = rule, names, wanted, list(saved)
         ctx.save_for_backward(anchor, *saved.values())

@@ -21,6 +21,12 @@ def _by_position(values: Tensor, shape: torch.Size, axis: int) -> Tensor:
     return values.unsqueeze(axis) if values.ndim == len(shape) - 1 else values.reshape([1] * len(shape))
 
 
+def _counted(labels: Tensor, rule: Rule) -> Tensor:
+    """The server has checked that a negative label is the ignored one, whether that was given or is the default."""
+    ignore_index = rule.options["ignore_index"]
+    return labels >= 0 if ignore_index is None else labels != ignore_index
+
+
 def _fused_call(rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: float | None) -> tuple[Tensors, Tensors]:
     """The results of the CrossEntropy RPC, and the wanted gradients under names such as "grad_input"."""
     others = {name: tensor for name, tensor in inputs.items() if name != "input"}
@@ -62,7 +68,7 @@ class CrossEntropy(Plain):
             scale = _by_position(upstream, shape, self._axis)
             if not target.is_floating_point() and not upstream.isfinite().all():  # ignored rows stay 0
                 labels = _by_position(target.to(scale.device, torch.int64), shape, self._axis)
-                scale = scale.where(labels != self.options["ignore_index"], 0)
+                scale = scale.where(_counted(labels, self), 0)
             for gradient in gradients.values():
                 # As a number, one scale spares a 16-bit gradient its conversion to the type of a tensor.
                 gradient.mul_(scale.item() if scale.numel() == 1 else scale.to(gradient.device))
@@ -101,7 +107,7 @@ class NegativeLogLikelihood(Plain):
         results, _ = super().forward(inputs, wanted)
         self._dtype, self._axis = inputs["input"].dtype, class_axis(inputs["input"], self.options["axis"])
         self._divisor = 1.0
-        if self.options["reduction"].lower() == "mean":
+        if (self.options["reduction"] or "mean").lower() == "mean":
             denominator = self.options["denominator"]
             self._divisor = float(results["total_weight"] if denominator is None else denominator)
         return results, {name: tensor for name, tensor in inputs.items() if name != "input"}
@@ -109,7 +115,7 @@ class NegativeLogLikelihood(Plain):
     def backward(self, upstream: Tensor, saved: Tensors, wanted: Sequence[str]) -> Tensors:
         shape, device = self.shapes["input"], self.devices["input"]
         labels = _by_position(saved["target"].to(device, torch.int64), shape, self._axis)
-        counted = labels != self.options["ignore_index"]
+        counted = _counted(labels, self)
         labels = labels.where(counted, 0)
         values = _by_position(upstream, shape, self._axis) * (-1 / self._divisor if self._divisor else 0)
         if "weight" in saved:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...protos.errors import InvalidArgument, quoted
 from ...protos.tensors import BFLOAT16, Array
 from .._arrays import as_array
 
@@ -35,6 +36,8 @@ def tensor_of(name: str, value: Any, elements: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     array = as_array(name, value, elements)
+    if array.dtype.kind not in "biuf" and array.dtype != BFLOAT16:
+        raise InvalidArgument(f"{quoted(name)} must be a tensor of numbers; got {quoted(value)}.")
     return to_tensor(array.astype(array.dtype.newbyteorder("=")), torch.device("cpu"))
 
 

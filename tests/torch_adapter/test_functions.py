@@ -71,7 +71,16 @@ def test_the_legacy_arguments_work_and_warn(client, name, options):
 @pytest.mark.parametrize(
     ("name", "extras"), [("nll_loss", {}), ("cross_entropy", {"z_loss": 0.1, "softcap": 3, "logit_scale": 0.7})]
 )
-@pytest.mark.parametrize("options", [{}, {"denominator": torch.tensor(9)}, {"denominator": 0}, {"reduction": "None"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"denominator": torch.tensor(9)},
+        {"denominator": 0},
+        {"reduction": "None"},
+        {"reduction": None, "ignore_index": None},
+    ],
+)
 def test_further_options_give_what_the_sdk_gives(client, name, extras, options):
     logits, target = leaf(2, 3, 5), torch.tensor([[0, 1, -100], [4, 4, 2]], dtype=torch.int8)
     options = {"axis": -1, "weight": [1, 2, 3, 4, 5], "sample_weight": np.arange(6).reshape(2, 3), **extras, **options}
@@ -182,6 +191,8 @@ def test_bad_input_is_refused_in_the_callers_terms(client, name):
         function(logits, target, sample_weight=leaf(6))
     with pytest.raises(InvalidArgument, match="outputs names further outputs"):
         function(logits, target, outputs="output")
+    with pytest.raises(InvalidArgument, match="'target' must be a tensor of numbers; got None"):
+        function(logits, None)
     with pytest.raises(DeadlineExceeded):
         function(logits, target, timeout=0)
 

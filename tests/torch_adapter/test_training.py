@@ -7,6 +7,7 @@ import torch
 import torch._lazy.ts_backend
 import torch.nn.functional as F
 from support.parity import both, labelled
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -146,7 +147,7 @@ def small_model(client):
 
     def with_ops(module, **options):
         def function(table):
-            rows = module.embedding(indices, table.tanh(), **options)
+            rows = module.embedding(indices, module.tanh(table), **options)
             scores = module.log_softmax(rows.sin(), 1, **options)
             return module.cross_entropy(rows * 2, target, **options) + module.nll_loss(scores, target, **options) / 3
 
@@ -191,6 +192,15 @@ def test_double_backward_is_refused_and_never_passes_for_zero(client, name):
     assert_close(first, gradient(theirs(logits, second).sum(), logits))
     with pytest.raises(NotImplementedError, match=f"{name}: lossd computes first derivatives only"):
         gradient(first.square().sum() + logits.sum(), logits)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")  # by PyTorch's own first dual tensor
+def test_forward_mode_is_refused_and_never_passes_for_zero(client):
+    logits, target = labelled()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(logits.detach(), torch.ones_like(logits))
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            remote.cross_entropy(dual, target, client=client)
 
 
 def test_changing_what_the_backward_pass_needs_is_noticed(client):
