@@ -70,6 +70,12 @@ def test_blocks_there_and_back(client, rng, dtype):
         assert_array_equal(back.output, values, strict=True)
 
 
+def test_blocks_leave_the_trailing_axes_in_order(client, rng):
+    values = normal(rng, (2, 4, 6, 2, 3, 5))
+    there = client.forward("space_to_batch_nd", input=values, block_shape=[2, 3]).output
+    assert_array_equal(client.forward("batch_to_space_nd", input=there, block_shape=[2, 3]).output, values, strict=True)
+
+
 def test_blocks_that_are_cut_into_slices(client, rng):
     there, _, _ = check_op(client, rng, "space_to_batch_nd", input=normal(rng, (9, 40, 60, 32)), block_shape=[2, 3])
     check_op(client, rng, "batch_to_space_nd", input=there.output, block_shape=[2, 3])
