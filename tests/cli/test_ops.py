@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 from typer.testing import CliRunner
 
@@ -31,3 +32,10 @@ def test_an_unknown_op_is_a_usage_error_that_lists_the_known():
     result = lossd("ops", "nll")
     assert result.exit_code == 2
     assert "nll_loss" in result.output
+
+
+def test_the_reference_in_the_docs_is_current():
+    page = (Path(__file__).parents[2] / "docs/ops.md").read_text(encoding="utf-8")
+    _, _, reference = page.partition("<!-- The rest is the output of `lossd ops --markdown`. -->\n")
+    mend = "sed -i '/^<!-- The rest/q' docs/ops.md && lossd ops --markdown >> docs/ops.md"
+    assert reference == lossd("ops", "--markdown").output, f"docs/ops.md is stale. Run: {mend}"
