@@ -50,11 +50,19 @@ class Scheduler:
                 job.done(job)
             return
         with self._lock:
-            self._queue.add(job, job.task.slices, job.task.slice_bytes)
+            self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.company)
         # Calls that have already arrived are submitted before this runs, and so share a batch.
         if not self._dispatch_due:
             self._dispatch_due = True
             self._loop.call_soon(self._dispatch)
+
+    async def run(self, task: Task) -> None:
+        """For the server's own work, which has no deadline and goes on if this is cancelled."""
+        ended = asyncio.Event()
+        self.submit(job := Job(task, math.inf, lambda job: ended.set()))
+        await ended.wait()
+        if job.error:
+            raise job.error
 
     def cancel(self, job: Job, error: LossdError) -> None:
         """Run no more of a job. It is done once its slices that have started have ended."""
@@ -125,7 +133,7 @@ class Scheduler:
                 job.task = task
                 with self._lock:
                     if task.slices and job.error is None:
-                        self._queue.add(job, task.slices, task.slice_bytes)
+                        self._queue.add(job, task.slices, task.slice_bytes, task.company)
                         self._has_work.notify_all()
                         return False
         except Exception as error:
