@@ -20,6 +20,7 @@ def calls(unix_server):
     """Tells how many calls of ops the server has answered since it was last asked."""
 
     def total():
+        unix_server.wait_until_idle()  # a call is counted after its answer is sent
         rpcs = "Forward", "Backward", "CrossEntropy"
         return sum(unix_server.metric("lossd_requests_total", rpc=rpc) for rpc in rpcs)
 

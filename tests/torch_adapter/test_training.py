@@ -39,7 +39,7 @@ def test_no_gradient_is_computed_where_none_is_wanted(client, unix_server, calls
     with mode():
         loss = remote.cross_entropy(logits.requires_grad_(mode is not contextlib.nullcontext), target, client=client)
     assert not loss.requires_grad
-    assert unix_server.metric("lossd_requests_total", rpc="Forward") - before == calls() == 1
+    assert calls() == unix_server.metric("lossd_requests_total", rpc="Forward") - before == 1
 
 
 @pytest.mark.parametrize("upstream", [1, 0.25])
