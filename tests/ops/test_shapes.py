@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from support.cases import BAGS, CASES
+from support.cases import BAGS, CASES, HEAD
 from support.oracle import normal
 
 from lossd.client import Spec
 
-CALLS = [*CASES, ("one_hot", {}, {"input": BAGS, "num_classes": 4})]
+CALLS = [*CASES, ("one_hot", {}, {"input": BAGS, "num_classes": 4}), ("linear_top_k", HEAD, {"k": 2})]
 
 
 def test_every_op_has_a_call(client):

@@ -3,6 +3,7 @@
 import torch
 
 LABELS, BAGS = torch.tensor([2, -100, 0]), torch.tensor([[0, 2, 2], [3, 1, 0]])
+HEAD = {"input": (3, 2), "linear_weight": (4, 2), "linear_bias": (4,)}
 WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2)}
 WEIGHTS = {"weight": torch.tensor([1, 2, 0.5, 3]), "sample_weight": torch.tensor([2, 1, 0.25])}
 
@@ -11,6 +12,8 @@ CASES = [
     ("nll_loss", {"input": (3, 4)}, {"target": LABELS, **WEIGHTS}),
     ("cross_entropy", {"input": (3, 4)}, {"target": LABELS, "label_smoothing": 0.1, "z_loss": 0.1, **WEIGHTS}),
     ("cross_entropy", {"input": (3, 4), "target": (3, 4)}, {"softcap": 2, "logit_scale": 0.7, "reduction": "none"}),
+    ("linear_cross_entropy", HEAD, {"target": LABELS, **WEIGHTS}),
+    ("linear_cross_entropy", HEAD | {"target": (3, 4)}, {"reduction": "none"}),
     ("log_softmax", {"input": (3, 4)}, {"axis": 0}),
     ("embedding", {"weight": (4, 2)}, {"input": BAGS}),
     ("embedding_bag", {"weight": (4, 2), "per_sample_weights": (2, 3)}, {"input": BAGS, "mode": "sum"}),
