@@ -137,7 +137,10 @@ def test_a_child_that_is_forked_during_a_call_gets_clear_errors(gated):
                     raise AssertionError
             future.cancel()
 
-        future = client.futures.cross_entropy(*problem(*LARGE))
+        client.list_ops()  # a fork while gRPC opens a connection can crash the child in gRPC's own threads
+        shape = LARGE if client.address.startswith("unix:") else SMALL  # which use that same connection
+        future = client.futures.cross_entropy(*problem(*shape))
+        client.list_ops()
         join(fork(wait))
         assert not future.done()
     """
