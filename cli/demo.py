@@ -1,15 +1,12 @@
 """`lossd demo`: data-parallel training in NumPy, with the loss and its gradient from a private server."""
 
-import itertools
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Annotated
 
 import numpy as np
 import typer
-from prometheus_client.parser import text_string_to_metric_families
 from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import threadpool_limits
@@ -17,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from ..client import Client, PrivateServer, Unavailable, connect
 from ..protos.tensors import Array
 from .language_model import CONTEXT, Corpus, Model
+from .samples import Samples
 
 _ROWS = 32  # for each worker and step
 _CHECKS = 10
@@ -108,18 +106,9 @@ def _train(
 
 
 def _batch_sizes(metrics_address: str) -> dict[str, float]:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with direct.open(f"http://{metrics_address}/metrics") as page:
-        families = text_string_to_metric_families(page.read().decode())
-    samples = next(family.samples for family in families if family.name == "lossd_batch_requests")
-    buckets = [
-        (0.0, 0.0),
-        *[(float(each.labels["le"]), each.value) for each in samples if "le" in each.labels],
-    ]
     return {
-        f"{low + 1:g}" if low + 1 == high else f"{low + 1:g} to {high:g}": up_to - below
-        for (low, below), (high, up_to) in itertools.pairwise(buckets)
-        if up_to > below
+        f"{low + 1:g}" if low + 1 == high else f"{low + 1:g} to {high:g}": count
+        for low, high, count in Samples.scrape(metrics_address).buckets("lossd_batch_requests")
     }
 
 

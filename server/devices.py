@@ -22,7 +22,14 @@ class Device(NamedTuple):
 
 
 def open_device(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
-    """Returns once its kernels are compiled. The imports are slow, and only a running server needs them."""
+    """Returns once its kernels are compiled."""
+    device = _open_chosen(settings, metrics, on_lost)
+    metrics.record_device(device.backend.name, device.backend.workers)
+    return device
+
+
+def _open_chosen(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
+    """The imports are slow, and only a running server needs them."""
     if settings.device != "cpu":
         try:
             return _open_gpu(settings, metrics, on_lost)

@@ -6,15 +6,23 @@ plain additions here, and the library formats them when they are scraped.
 
 import bisect
 import itertools
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ..protos.errors import InvalidArgument, LossdError, Overloaded, TooLarge
+from .version import VERSION
 
 # Maps a metric's name to its description and to the function that reads it.
 Readings: TypeAlias = Mapping[str, tuple[str, Callable[[], float]]]
@@ -44,7 +52,9 @@ class _Histogram:
 
 class Metrics(Collector):
     def __init__(self, gauges: Readings) -> None:
-        self._gauges = gauges
+        started = time.monotonic()
+        self._gauges = {**gauges, "uptime_seconds": ("Time since the start.", lambda: time.monotonic() - started)}
+        self._facts = {"version": VERSION}
         self._counters: Readings = {}
         self._requests: Counter[tuple[str, str, str]] = Counter()
         self._refusals = dict.fromkeys(_REFUSALS, 0)
@@ -54,6 +64,9 @@ class Metrics(Collector):
 
     def watch(self, gauges: Readings, counters: Readings) -> None:
         self._gauges, self._counters = {**self._gauges, **gauges}, {**self._counters, **counters}
+
+    def record_device(self, name: str, threads: int) -> None:
+        self._facts = {**self._facts, "device": name, "threads": str(threads)}
 
     def count(self, rpc: str, op: str, error: LossdError | None) -> None:
         """For the event loop only, as is `time`."""
@@ -73,6 +86,7 @@ class Metrics(Collector):
         self._batch_rows.observe(rows)
 
     def collect(self) -> Iterator[Metric]:
+        yield InfoMetricFamily("lossd", "The server's version and, once it is ready, what it computes on.", self._facts)
         requests = CounterMetricFamily("lossd_requests", "Calls that ended.", labels=["rpc", "op", "code"])
         for labels, count in dict(self._requests).items():
             requests.add_metric(labels, count)

@@ -1,0 +1,181 @@
+"""`lossd bench`: callers that each send a call as soon as they have the last one's answer."""
+
+import contextlib
+import enum
+import functools
+import itertools
+import json
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from rich.console import Console
+
+from ..client import Client, LossdError, PrivateServer, connect
+from .reporting import JsonOption, MetricsOption, metrics_pages, milliseconds, table
+from .samples import NoMetrics, Samples
+from .workloads import WORKLOADS, Draw
+
+_WARM_UP_SHARE = 0.1  # of the time that is measured
+_HEADINGS = {
+    "shape": "shape",
+    "concurrency": "callers",
+    "calls_per_second": "calls/s",
+    "p50_ms": "p50",
+    "p90_ms": "p90",
+    "p99_ms": "p99",
+    "mean_ms": "mean",
+    "wire_ms": "wire",
+    "queue_ms": "queue",
+    "compute_ms": "compute",
+}
+
+
+class FloatType(enum.StrEnum):
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+def bench(
+    address: Annotated[
+        str | None,
+        typer.Argument(
+            envvar="LOSSD_ADDRESS",
+            help="HOST:PORT or unix:PATH, or several with commas.",
+            show_default="a private server",
+        ),
+    ] = None,
+    op: Annotated[
+        str, typer.Option(help="cross_entropy with its gradient, or another op's forward.")
+    ] = "cross_entropy",
+    shape: Annotated[
+        list[str] | None, typer.Option(help="Sizes such as 256x1000. Repeat it for more rows.", show_default="the op's")
+    ] = None,
+    concurrency: Annotated[
+        list[int] | None, typer.Option(min=1, max=1024, help="Callers. Repeat it for more rows.", show_default="1")
+    ] = None,
+    dtype: Annotated[FloatType, typer.Option(case_sensitive=False, help="The type of floats.")] = FloatType.FLOAT32,
+    backward: Annotated[bool, typer.Option("--backward", help="Call the op's backward.")] = False,
+    seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long each row is measured.")] = 3.0,
+    timeout: Annotated[float, typer.Option(min=0.01, help="The seconds that a call may take.")] = 30.0,
+    metrics: MetricsOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Put load on a server. Show the throughput, the latency, and its split into wire, queue and compute."""
+    op = op.strip().lower()
+    if op not in WORKLOADS:
+        raise typer.BadParameter(f"there is no op {op!r}; known: {', '.join(WORKLOADS)}.", param_hint="--op")
+    shapes = [_parse_shape(op, text) for text in shape or [WORKLOADS[op].default]]
+    rows = []
+    try:
+        with _connected(address, metrics, timeout) as (client, pages):
+            for sizes in shapes:
+                call = _prepare(client, op, sizes, np.dtype(dtype.value), backward)
+                for callers in concurrency or [1]:
+                    work = {"op": op, "shape": "x".join(map(str, sizes)), "dtype": dtype, "backward": backward}
+                    rows.append({**work, "concurrency": callers, **_measure(call, callers, seconds, op, pages)})
+                    if as_json:
+                        typer.echo(json.dumps(rows[-1]))
+    except (LossdError, NoMetrics, MemoryError) as error:
+        typer.echo(f"lossd: {error}", err=True)
+        raise typer.Exit(1) from None
+    finally:
+        if rows and not as_json:
+            title = f"{op}{' backward' * backward} in {dtype}, with times in ms"
+            Console(markup=False, highlight=False).print(table(title, _HEADINGS, rows))
+
+
+def _parse_shape(op: str, text: str) -> list[int]:
+    workload, sizes = WORKLOADS[op], re.split("[x×,]", text.lower())
+    if len(sizes) != len(workload.default.split("x")) or not all(s.strip().isdecimal() and int(s) for s in sizes):
+        raise typer.BadParameter(
+            f"{op} needs {workload.axes}, such as {workload.default}; got {text!r}.", param_hint="--shape"
+        )
+    return list(map(int, sizes))
+
+
+@contextlib.contextmanager
+def _connected(address: str | None, metrics: str | None, timeout: float) -> Iterator[tuple[Client, list[str]]]:
+    """A client, and its servers' metrics pages if they can be read."""
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            server = stack.enter_context(PrivateServer(metrics=True))
+            address, metrics = server.address, server.metrics_address
+        client = stack.enter_context(connect(address, timeout=timeout))
+        client.list_ops()  # so that a wrong address is reported before its missing metrics are
+        try:
+            pages = metrics_pages(address, metrics)
+            for page in pages:
+                Samples.scrape(page)
+        except NoMetrics as error:
+            typer.echo(f"lossd: no split into wire, queue and compute: {error}", err=True)
+            pages = []
+        yield client, pages
+
+
+def _prepare(client: Client, op: str, sizes: list[int], dtype: np.dtype[Any], backward: bool) -> Callable[[], object]:
+    draw = Draw(dtype)
+    arguments = WORKLOADS[op].arguments(draw, *sizes)
+    if backward:
+        upstream = draw.floats(*client.forward(op, **arguments).output.shape)
+        return functools.partial(client.backward, op, upstream, **arguments)
+    if op == "cross_entropy":
+        return functools.partial(client.cross_entropy, arguments["input"], arguments["target"])
+    return functools.partial(client.forward, op, **arguments)
+
+
+def _measure(call: Callable[[], object], callers: int, seconds: float, op: str, pages: list[str]) -> dict[str, Any]:
+    _load(call, callers, _WARM_UP_SHARE * seconds)
+    before = [Samples.scrape(page) for page in pages]
+    started = time.perf_counter()
+    latencies = _load(call, callers, seconds)
+    elapsed = time.perf_counter() - started
+    served = Samples.together(Samples.scrape(page).since(earlier) for page, earlier in zip(pages, before))
+
+    # Means add up, which percentiles do not. Wire is all that is left: the SDK, the transport and the checks.
+    mean = float(np.mean(latencies))
+    queue, compute = (served.mean(f"lossd_{phase}_seconds", op=op) for phase in ("queue", "compute"))
+    timed = int(served.total("lossd_request_seconds_count", op=op))
+    if pages and abs(timed - len(latencies)) > callers:  # a server counts a call after it has answered
+        typer.echo(
+            f"lossd: the metrics count {timed:,} calls of {op} for the {len(latencies):,} that were sent, "
+            "so the split includes other callers or leaves out a server.",
+            err=True,
+        )
+    return {
+        "calls": len(latencies),
+        "calls_per_second": len(latencies) / elapsed,
+        **{f"p{rank}_ms": milliseconds(float(np.percentile(latencies, rank))) for rank in (50, 90, 99)},
+        "mean_ms": milliseconds(mean),
+        "wire_ms": None if queue is None or compute is None else milliseconds(mean - queue - compute),
+        "queue_ms": milliseconds(queue),
+        "compute_ms": milliseconds(compute),
+    }
+
+
+def _load(call: Callable[[], object], callers: int, seconds: float) -> list[float]:
+    """The seconds that each call took. Every caller makes at least one, and the first error ends the run."""
+    stop = threading.Event()
+
+    def keep_calling() -> list[float]:
+        latencies: list[float] = []
+        while not (latencies and stop.is_set()):
+            started = time.perf_counter()
+            call()
+            latencies.append(time.perf_counter() - started)
+        return latencies
+
+    with ThreadPoolExecutor(callers) as pool:
+        try:
+            futures = [pool.submit(keep_calling) for _ in range(callers)]
+            wait(futures, seconds, FIRST_EXCEPTION)
+        finally:
+            stop.set()
+    return list(itertools.chain.from_iterable(future.result() for future in futures))

@@ -1,0 +1,109 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from support.problems import SMALL, assert_works, problem
+from support.servers import Server, clean_environment, eventually, free_address
+from typer.testing import CliRunner
+
+from lossd.cli import app
+from lossd.cli.reporting import metrics_pages
+from lossd.cli.samples import Samples
+from lossd.client import InvalidArgument, connect
+
+
+def status(*arguments, env=None):
+    return CliRunner().invoke(app, ["status", "--interval", "0.01", *arguments], env={"COLUMNS": "200", **(env or {})})
+
+
+def test_it_shows_health_the_device_and_each_op(server, client):
+    assert_works(client)
+    server.wait_until_idle()
+    result = status("--metrics", server.metrics_address, env={"LOSSD_ADDRESS": server.address})
+    assert result.exit_code == 0, result.output
+    for part in f"{server.address} is SERVING", "cpu with", "In the last 0.01 s: no calls", "cross_entropy", "p99 ms":
+        assert part in result.output
+
+
+def test_replicas_are_added_up(tcp_server, unix_server):
+    servers = tcp_server, unix_server
+    for server in servers:
+        with connect(server.address) as client:
+            assert_works(client)
+        server.wait_until_idle()
+    pages = ",".join(server.metrics_address for server in servers)
+    report = json.loads(status(f"{tcp_server.address}, {unix_server.address}", "--metrics", pages, "--json").output)
+    assert report["health"] == {server.address: "SERVING" for server in servers}
+    assert len(report["servers"]) == 2
+    calls = sum(server.metric("lossd_requests_total", op="cross_entropy") for server in servers)
+    assert report["since_start"]["cross_entropy"]["calls"] == calls
+
+
+def test_watching_reports_each_call_once_and_outlives_the_server():
+    with Server("--threads", 3, "--memory-limit", "1GB") as server, connect(server.address) as client:
+        flags = "--metrics", server.metrics_address, "--watch", "--json", "--interval", "0.05"
+        command = [sys.executable, "-P", "-m", "lossd.cli", "status", server.address, *flags]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=clean_environment()) as watcher:
+            reports = []
+
+            def next_report():
+                reports.append(json.loads(watcher.stdout.readline()))
+                return reports[-1]
+
+            try:
+                facts = next_report()["servers"][0]
+                logits, target = problem(*SMALL)
+                with pytest.raises(InvalidArgument):
+                    client.cross_entropy(logits, target + 10)
+                for _ in range(5):
+                    client.cross_entropy(logits, target)
+                eventually(lambda: next_report()["since_start"].get("cross_entropy", {}).get("calls") == 6)
+                server.process.kill()
+                eventually(lambda: next_report()["health"] == {server.address: "UNREACHABLE"})
+            finally:
+                watcher.send_signal(signal.SIGINT)
+    assert (facts["device"], facts["threads"], facts["memory_limit_bytes"]) == ("cpu", 3, 10**9)
+    recent = [report["recent"]["cross_entropy"] for report in reports if report["recent"]]
+    assert [sum(figures[key] for figures in recent) for key in ("calls", "errors")] == [6, 1]
+    assert 0 < recent[-1]["p50_ms"] <= recent[-1]["p99_ms"]
+    assert watcher.returncode == 130
+
+
+def test_an_absent_server_is_a_failure_with_its_cause():
+    address = free_address()
+    result = status(address, "--metrics", address)
+    assert result.exit_code == 1
+    for part in f"{address} is UNREACHABLE", "cannot reach lossd", "Connection refused":
+        assert part in result.output
+
+
+@pytest.mark.parametrize(
+    ("metrics", "cause"),
+    [("", "only beside the default"), ("9464", "not HOST:PORT"), ("{address}", "cannot read metrics")],
+)
+def test_health_is_shown_without_metrics(tcp_server, metrics, cause):
+    result = status(tcp_server.address, "--metrics", metrics.format(address=tcp_server.address))
+    assert result.exit_code == 1
+    for part in "is SERVING", cause, "--metrics":
+        assert part in result.output
+
+
+def test_the_default_port_leads_to_the_default_metrics_port_of_each_host_once():
+    assert metrics_pages("localhost:50051,127.0.0.1:50051,[::1]:50051", None) == ["127.0.0.1:9464", "[::1]:9464"]
+
+
+def test_quantiles_are_interpolated_in_their_bucket():
+    up_to = {"1.0": 0, "2.0": 4, "4.0": 4, "8.0": 9, "+Inf": 10}
+    buckets = {("time_bucket", frozenset([("le", bound)])): count for bound, count in up_to.items()}
+    samples = Samples({**buckets, ("time_count", frozenset()): 10})
+    assert [samples.quantile(share, "time") for share in (0.2, 0.5, 0.99)] == pytest.approx([1.5, 4.8, 8])
+
+
+def test_after_a_restart_all_that_is_counted_is_new():
+    def reading(uptime, calls):
+        return Samples({("lossd_uptime_seconds", frozenset()): uptime, ("calls", frozenset()): calls})
+
+    assert reading(61, 40).since(reading(60, 30)).total("calls") == 10
+    assert reading(1, 40).since(reading(60, 30)).total("calls") == 40
