@@ -85,9 +85,7 @@ def _check_health(address: str, problems: list[str]) -> str:
     try:
         with grpc.insecure_channel(grpc_target(address), [("grpc.enable_http_proxy", 0)]) as channel:
             stub: Any = health_pb2_grpc.HealthStub(channel)
-            reply = stub.Check(
-                health_pb2.HealthCheckRequest(), timeout=_HEALTH_TIMEOUT_SECONDS
-            )
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_TIMEOUT_SECONDS)
     except grpc.RpcError as error:
         problems.append(str(from_rpc(error, address)))
         return "UNREACHABLE"

@@ -90,7 +90,7 @@ def test_an_absent_server_is_a_failure():
         ("--shape", "4x10x3", "rows x classes"),
         ("--shape", "0x10", "256x1000"),
         ("--shape", "wide", "256x1000"),
-        ("--concurrency", "0", "1024"),
+        ("--concurrency", "many", "integer"),
         ("--dtype", "int8", "bfloat16"),
     ],
 )
