@@ -2,19 +2,22 @@
 #   docker build --file deploy/Dockerfile --target cpu --tag lossd:cpu .
 #   docker build --file deploy/Dockerfile --target cuda --tag lossd:cuda .
 
-# Any image with Python 3.11 or later and glibc 2.33 or later. CUDA's libraries come as wheels.
+# Any Debian or Ubuntu image with Python 3.11 or later and its venv module. CUDA's libraries come as wheels.
 ARG BASE=python:3.11-slim
 
 
-FROM ${BASE} AS cpu-build
+FROM ${BASE} AS installed
 ENV PATH=/opt/lossd/bin:$PATH PIP_NO_CACHE_DIR=1 XDG_CACHE_HOME=/opt/kernels
 WORKDIR /source
 COPY . .
 RUN python3 -m venv /opt/lossd && pip install .
+
+
+FROM installed AS cpu-build
 RUN deploy/image/compile-cpu-kernels
 
 
-FROM cpu-build AS cuda-build
+FROM installed AS cuda-build
 # Or cuda12, for a driver that is older than CUDA 13.
 ARG CUDA=cuda13
 ARG ARCHITECTURES="80 86 89 90 100 120"
