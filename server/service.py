@@ -2,26 +2,27 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from dataclasses import replace
+from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from ..protos import errors
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import encode_attributes
-from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError
+from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError, NotFound
 from ..protos.tensors import decode_tensor, encode_specs, encode_tensor
+from .callers import Caller, Shares, new_request_id
 from .calls import Call, Engine
 from .catalogue import describe_ops
-from .metrics import Metrics
+from .logs import logs_every_request
 from .ops.declaration import GRAD_OUTPUT
-from .plans import op_label
+from .parameters.parameter import Name
+from .plans import RPCS, op_label
 from .regions import Regions
+from .rpcs import Context, Reporter, parse
 from .signatures import check
 from .stream import Stream
-
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 
@@ -29,19 +30,22 @@ SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 class _UnaryCall(Call):
     copies = 4  # between gRPC's buffers, protobuf's and ours
 
-    def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
+    def __init__(self, engine: Engine, header: bytes, timeout: float | None, peer: str) -> None:
         super().__init__(engine, header, timeout)
+        self._peer = peer
         self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def answer(self) -> None:
+        if self.error or logs_every_request():
+            self.log(new_request_id(), self._peer)
         self.answered.set_result(None)
 
 
 class LossService:
     """Calls that come before `open` wait for it, so that none sees a server that is still warming up."""
 
-    def __init__(self, regions: Regions, metrics: Metrics) -> None:
-        self._regions, self._metrics = regions, metrics
+    def __init__(self, regions: Regions, reporter: Reporter, shares: Shares) -> None:
+        self._regions, self._reporter, self._shares = regions, reporter, shares
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
 
     def open(self, engine: Engine) -> None:
@@ -53,10 +57,9 @@ class LossService:
         def unary(method: Any, kind: Any) -> Any:
             async def serve(message: bytes, context: Context) -> Any:
                 try:
-                    request = kind.FromString(message)
-                except DecodeError:  # for which gRPC would say UNKNOWN, and log a traceback
-                    error = InvalidArgument(f"the request is not a valid {kind.__name__}.")
-                    await self._refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
+                    request = parse(kind, message)
+                except InvalidArgument as error:
+                    await self._reporter.refuse(kind.__name__.removesuffix("Request"), "unknown", error, context)
                 return await method(request, context)
 
             return grpc.unary_unary_rpc_method_handler(serve, None, lambda reply: reply.SerializeToString())
@@ -81,7 +84,11 @@ class LossService:
 
     async def _backward(self, request: pb.BackwardRequest, context: Context) -> pb.BackwardResponse:
         header = pb.CallHeader(
-            method=pb.METHOD_BACKWARD, op=request.op, attributes=request.attributes, wanted=request.gradients
+            method=pb.METHOD_BACKWARD,
+            op=request.op,
+            attributes=request.attributes,
+            wanted=request.gradients,
+            tickets=request.tickets,
         )
         upstream = [(GRAD_OUTPUT, request.grad_output)] if request.HasField("grad_output") else []
         response = pb.BackwardResponse()
@@ -89,13 +96,18 @@ class LossService:
         return response
 
     async def _cross_entropy(self, request: pb.CrossEntropyRequest, context: Context) -> pb.CrossEntropyResponse:
-        given = {"input" if field.name == "logits" else field.name: value for field, value in request.ListFields()}
+        given = {field.name: value for field, value in request.ListFields()}
         wanted = given.pop("outputs", ())
-        tensors = [(name, value) for name, value in given.items() if isinstance(value, pb.Tensor)]
+        tensors = [
+            ("input" if name in ("logits", "hidden") else name, value)
+            for name, value in given.items()
+            if isinstance(value, pb.Tensor)
+        ]
         attributes = encode_attributes(
             {name: value for name, value in given.items() if not isinstance(value, pb.Tensor)}
         )
-        header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op="cross_entropy", attributes=attributes, wanted=wanted)
+        op = "linear_cross_entropy" if given.keys() & {"hidden", "linear_weight"} else "cross_entropy"
+        header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op=op, attributes=attributes, wanted=wanted)
         response = pb.CrossEntropyResponse()
         await self._compute(header, tensors, lambda name: getattr(response, name), context)
         return response
@@ -108,13 +120,21 @@ class LossService:
         context: Context,
     ) -> None:
         """Run a unary call, and put each result in its field of the response."""
-        engine = await asyncio.shield(self._engine)
+        caller = Caller.of(context)
+        engine = replace(await asyncio.shield(self._engine), budget=self._shares.of(caller))
         tensors = []
         for name, tensor in sorted(inputs, key=lambda entry: entry[0]):
-            header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
-            tensors.append(tensor)
+            if tensor.HasField("parameter"):
+                try:
+                    info = engine.store.find(Name.of(tensor.parameter)).describe()
+                except NotFound as error:
+                    await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
+                header.inputs.add(name=name, dtype=info.dtype, shape=info.shape, parameter=tensor.parameter)
+            else:
+                header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
+                tensors.append(tensor)
         as_values = any(tensor.values for tensor in tensors)
-        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining())
+        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining(), caller.peer)
         try:
             plan = call.check()
             call.admit(plan.input_bytes + plan.result_bytes)
@@ -143,23 +163,15 @@ class LossService:
             attributes=request.attributes,
             wanted=request.outputs,
         )
-        try:
-            outputs = encode_specs(check(header).results)
-        except InvalidArgument as error:
-            await self._refuse("InferShape", op_label(request.op), error, context)
-        self._metrics.count("InferShape", op_label(request.op), None)
-        return pb.InferShapeResponse(outputs=outputs)
+        async with self._reporter.reporting("InferShape", context, op_label(request.op)):
+            return pb.InferShapeResponse(outputs=encode_specs(check(header).results))
 
     async def _list_ops(self, request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse:
-        self._metrics.count("ListOps", "none", None)
-        return pb.ListOpsResponse(ops=describe_ops())
+        async with self._reporter.reporting("ListOps", context):
+            return pb.ListOpsResponse(ops=describe_ops())
 
     async def _stream(self, requests: object, context: Context) -> None:
         try:
-            await Stream(await asyncio.shield(self._engine), self._regions, context).serve()
-        except InvalidArgument as error:
-            await self._refuse("Stream", "unknown", error, context)
-
-    async def _refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
-        self._metrics.count(rpc, op, error)
-        await context.abort_with_status(errors.to_status(error))
+            await Stream(await asyncio.shield(self._engine), self._regions, self._shares, context).serve()
+        except LossdError as error:
+            await self._reporter.refuse("Stream", "unknown", error, context)
