@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import re
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from rich.console import Console
 from ..client import Client, LossdError, PrivateServer, connect
 from .reporting import JsonOption, MetricsOption, metrics_pages, milliseconds, table
 from .samples import NoMetrics, Samples
-from .workloads import WORKLOADS, Draw
+from .workloads import WORKLOADS, Arguments, Draw
 
 _WARM_UP_SHARE = 0.1  # of the time that is measured
 _HEADINGS = {
@@ -53,7 +54,7 @@ def bench(
         ),
     ] = None,
     op: Annotated[
-        str, typer.Option(help="cross_entropy with its gradient, or another op's forward.")
+        str, typer.Option(help="Its forward is called; for the cross-entropies, loss and gradient.")
     ] = "cross_entropy",
     shape: Annotated[
         list[str] | None, typer.Option(help="Sizes such as 256x1000. Repeat it for more rows.", show_default="the op's")
@@ -63,6 +64,7 @@ def bench(
     ] = None,
     dtype: Annotated[FloatType, typer.Option(case_sensitive=False, help="The type of floats.")] = FloatType.FLOAT32,
     backward: Annotated[bool, typer.Option("--backward", help="Call the op's backward.")] = False,
+    resident: Annotated[bool, typer.Option("--resident", help="Keep the op's weight on the server meanwhile.")] = False,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long each row is measured.")] = 3.0,
     timeout: Annotated[float, typer.Option(min=0.01, help="The seconds that a call may take.")] = 30.0,
     metrics: MetricsOption = None,
@@ -73,16 +75,16 @@ def bench(
     if op not in WORKLOADS:
         raise typer.BadParameter(f"there is no op {op!r}; known: {', '.join(WORKLOADS)}.", param_hint="--op")
     shapes = [_parse_shape(op, text) for text in shape or [WORKLOADS[op].default]]
-    rows = []
+    work, rows = {"op": op, "dtype": dtype, "backward": backward, "resident": resident}, []
     try:
         with _connected(address, metrics, timeout) as (client, pages):
             for sizes in shapes:
-                call = _prepare(client, op, sizes, np.dtype(dtype.value), backward)
-                for callers in concurrency or [1]:
-                    work = {"op": op, "shape": "x".join(map(str, sizes)), "dtype": dtype, "backward": backward}
-                    rows.append({**work, "concurrency": callers, **_measure(call, callers, seconds, op, pages)})
-                    if as_json:
-                        typer.echo(json.dumps(rows[-1]))
+                with _prepared(client, op, sizes, Draw(np.dtype(dtype.value)), backward, resident) as call:
+                    for callers in concurrency or [1]:
+                        load = {"shape": "x".join(map(str, sizes)), "concurrency": callers}
+                        rows.append({**work, **load, **_measure(call, callers, seconds, op, pages)})
+                        if as_json:
+                            typer.echo(json.dumps(rows[-1]))
     except (LossdError, NoMetrics, MemoryError) as error:
         typer.echo(f"lossd: {error}", err=True)
         raise typer.Exit(1) from None
@@ -108,7 +110,7 @@ def _connected(address: str | None, metrics: str | None, timeout: float) -> Iter
         if address is None:
             server = stack.enter_context(PrivateServer(metrics=True))
             address, metrics = server.address, server.metrics_address
-        client = stack.enter_context(connect(address, timeout=timeout))
+        client = stack.enter_context(connect(address, run=f"bench-{secrets.token_hex(4)}", timeout=timeout))
         client.list_ops()  # so that a wrong address is reported before its missing metrics are
         try:
             pages = metrics_pages(address, metrics)
@@ -120,14 +122,27 @@ def _connected(address: str | None, metrics: str | None, timeout: float) -> Iter
         yield client, pages
 
 
-def _prepare(client: Client, op: str, sizes: list[int], dtype: np.dtype[Any], backward: bool) -> Callable[[], object]:
-    draw = Draw(dtype)
+@contextlib.contextmanager
+def _prepared(
+    client: Client, op: str, sizes: list[int], draw: Draw, backward: bool, resident: bool
+) -> Iterator[Callable[[], object]]:
+    """The call that is repeated."""
     arguments = WORKLOADS[op].arguments(draw, *sizes)
+    with contextlib.ExitStack() as stack:
+        if resident:
+            if not (name := next((name for name in arguments if name.endswith("weight")), None)):
+                raise typer.BadParameter(f"{op} has no weight to keep.", param_hint="--resident")
+            arguments[name] = client.put(name, arguments[name])
+            stack.callback(client.delete, name)
+        yield _bind(client, op, arguments, draw, backward)
+
+
+def _bind(client: Client, op: str, arguments: Arguments, draw: Draw, backward: bool) -> Callable[[], object]:
     if backward:
         upstream = draw.floats(*client.forward(op, **arguments).output.shape)
         return functools.partial(client.backward, op, upstream, **arguments)
-    if op == "cross_entropy":
-        return functools.partial(client.cross_entropy, arguments["input"], arguments["target"])
+    if op in ("cross_entropy", "linear_cross_entropy"):
+        return functools.partial(getattr(client, op), *arguments.values())
     return functools.partial(client.forward, op, **arguments)
 
 

@@ -47,13 +47,15 @@ def table(title: str, headings: Mapping[str, str], rows: Iterable[Mapping[str, A
     """`headings` has the heading of each key that is shown. The first column names the row."""
     result = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, collapse_padding=True)
     for index, heading in enumerate(headings.values()):
-        result.add_column(heading, justify="right" if index else "left", overflow="fold", no_wrap=not index)
+        result.add_column(heading, justify="right" if index else "left", overflow="fold")
     for row in rows:
         result.add_row(*[_cell(row[key]) for key in headings])
     return result
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if not isinstance(value, int | float):
         return "-" if value is None else str(value)
     return f"{value:,.0f}" if isinstance(value, int) or value >= 100 else f"{value:.{1 if value >= 10 else 2}f}"

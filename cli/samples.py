@@ -12,6 +12,8 @@ from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from ..protos.addresses import host_and_port
+
 _TIMEOUT_SECONDS = 5.0
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -88,11 +90,11 @@ class Samples:
 
 def replicas_behind(address: str) -> list[str]:
     """Each address that a name has, so that one reading and the next come from the same server."""
-    host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
+    if not (parts := host_and_port(address)):
         raise NoMetrics(address, "it is not HOST:PORT")
+    host, port = parts
     try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise NoMetrics(address, error) from None
     # A server that has an address in each family must count once.

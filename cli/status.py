@@ -6,15 +6,13 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-import grpc
 import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ..protos.addresses import grpc_target
-from ..protos.errors import from_rpc
+from ..client import Handle, LossdError, connect
 from ..server import Settings
 from ..server.admission import in_units
 from .reporting import JsonOption, MetricsOption, listed, metrics_pages, milliseconds, table
@@ -22,9 +20,10 @@ from .samples import NoMetrics, Samples
 
 Report = dict[str, Any]
 
-_HEALTH_TIMEOUT_SECONDS = 5.0
-_GAUGES = "uptime_seconds", "in_flight_bytes", "memory_limit_bytes"
-_HEADINGS = {
+_TIMEOUT_SECONDS = 5.0
+_GAUGES = "uptime_seconds", "in_flight_bytes", "memory_limit_bytes", "resident_bytes", "resident_parameters"
+_PARAMETER_HEADINGS = {key: key for key in ("name", "shape", "dtype", "trainable", "steps", "size")}
+_OP_HEADINGS = {
     "op": "op",
     "calls": "calls",
     "errors": "errors",
@@ -41,15 +40,16 @@ def status(
         str, typer.Argument(envvar="LOSSD_ADDRESS", help="HOST:PORT or unix:PATH, or several with commas.")
     ] = Settings.listen,
     metrics: MetricsOption = None,
+    run: Annotated[str, typer.Option(help="The run whose resident parameters are listed.")] = "",
     interval: Annotated[float, typer.Option(min=0.01, max=3600, help="The seconds that recent figures cover.")] = 1.0,
     watch: Annotated[bool, typer.Option("--watch", help="Report after each interval, until Ctrl-C.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show servers' health, device, memory, rates and percentiles. Exits with 1 unless all is well."""
+    """Show servers' health, device, parameters, rates and percentiles. Exits with 1 unless all is well."""
     if not listed(address):
         raise typer.BadParameter("the address is empty.")
     console = Console(markup=False, highlight=False)
-    reports = _reports(address, metrics, interval)
+    reports = _reports(address, metrics, run, interval)
     if watch and console.is_terminal and not as_json:
         with Live(console=console, auto_refresh=False) as live:
             for report in reports:
@@ -63,16 +63,17 @@ def status(
             raise typer.Exit(1 if report["problems"] else 0)
 
 
-def _reports(addresses: str, metrics: str | None, interval: float) -> Iterator[Report]:
+def _reports(addresses: str, metrics: str | None, run: str, interval: float) -> Iterator[Report]:
     before = _read_pages(addresses, metrics, [])
     while True:
         time.sleep(interval)
         problems: list[str] = []
-        health = {address: _check_health(address, problems) for address in listed(addresses)}
+        answers = {address: _ask(address, run, problems) for address in listed(addresses)}
         now = _read_pages(addresses, metrics, problems)
         gains = [samples.since(before[page]) for page, samples in now.items() if page in before]
         yield {
-            "health": health,
+            "health": {address: health for address, (health, _) in answers.items()},
+            "parameters": {address: parameters for address, (_, parameters) in answers.items()},
             "problems": problems,
             "servers": [_describe_server(page, samples) for page, samples in now.items()],
             "recent": _describe_ops(gains),
@@ -81,17 +82,24 @@ def _reports(addresses: str, metrics: str | None, interval: float) -> Iterator[R
         before = now
 
 
-def _check_health(address: str, problems: list[str]) -> str:
+def _ask(address: str, run: str, problems: list[str]) -> tuple[str, list[Report]]:
+    """A server's health, and the parameters that the run can use."""
+    health = "UNREACHABLE"
     try:
-        with grpc.insecure_channel(grpc_target(address), [("grpc.enable_http_proxy", 0)]) as channel:
-            stub: Any = health_pb2_grpc.HealthStub(channel)
-            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_TIMEOUT_SECONDS)
-    except grpc.RpcError as error:
-        problems.append(str(from_rpc(error, address)))
-        return "UNREACHABLE"
-    if reply.status != reply.SERVING:
-        problems.append(f"lossd at {address} is warming up or draining.")
-    return str(reply.ServingStatus.Name(reply.status))
+        with connect(address, run=run, timeout=_TIMEOUT_SECONDS, patience=0) as client:
+            reply = client._link.ask(health_pb2_grpc.HealthStub, "Check", health_pb2.HealthCheckRequest(), None)
+            health = reply.ServingStatus.Name(reply.status)
+            if reply.status == reply.SERVING:
+                return health, [_describe_parameter(each) for each in client.list_parameters().values()]
+            problems.append(f"lossd at {address} is warming up or draining.")
+    except LossdError as error:
+        problems.append(str(error))
+    return health, []
+
+
+def _describe_parameter(handle: Handle) -> Report:
+    facts = {name: getattr(handle, name) for name in ("name", "shape", "trainable", "steps")}
+    return {**facts, "dtype": handle.dtype.name, "bytes": handle.nbytes}
 
 
 def _read_pages(addresses: str, metrics: str | None, problems: list[str]) -> dict[str, Samples]:
@@ -146,8 +154,9 @@ def _render(report: Report, interval: float) -> Group:
     ]
     parts += [Text(problem, "red") for problem in report["problems"]]
     parts += [_render_server(server) for server in report["servers"]]
+    parts += ["", *[_render_parameters(address, held) for address, held in report["parameters"].items() if held]]
     if report["servers"]:
-        parts += ["", _render_ops(f"In the last {interval:g} s", report["recent"])]
+        parts += [_render_ops(f"In the last {interval:g} s", report["recent"])]
         parts += [_render_ops("Since the start", report["since_start"])]
     return Group(*parts)
 
@@ -158,10 +167,19 @@ def _render_server(server: Report) -> str:
         f"\nlossd {server['version']}, with its metrics at {server['metrics']}\n"
         f"  device  {device}\n"
         f"  uptime  {datetime.timedelta(seconds=server['uptime_seconds'])}\n"
-        f"  memory  {in_units(server['in_flight_bytes'])} in calls, of {in_units(server['memory_limit_bytes'])}"
+        f"  calls   hold {in_units(server['in_flight_bytes'])} of {in_units(server['memory_limit_bytes'])}\n"
+        f"  stored  {in_units(server['resident_bytes'])} in {server['resident_parameters']} parameters of all runs"
     )
+
+
+def _render_parameters(address: str, parameters: list[Report]) -> RenderableType:
+    rows = [
+        {**each, "name": repr(each["name"]), "shape": tuple(each["shape"]), "size": in_units(each["bytes"])}
+        for each in parameters
+    ]
+    return table(f"Parameters at {address}", _PARAMETER_HEADINGS, rows)
 
 
 def _render_ops(title: str, ops: Mapping[str, Report]) -> RenderableType:
     rows = [{"op": op, **figures} for op, figures in ops.items()]
-    return table(title, _HEADINGS, rows) if rows else Text.assemble((title, "bold"), ": no calls\n")
+    return table(title, _OP_HEADINGS, rows) if rows else Text.assemble((title, "bold"), ": no calls\n")

@@ -16,8 +16,8 @@ class Draw:
     def __init__(self, dtype: np.dtype[Any]) -> None:
         self._dtype, self._rng = dtype, np.random.default_rng(0)
 
-    def floats(self, *shape: int) -> Array:
-        return self._rng.standard_normal(shape, np.float32).astype(self._dtype, copy=False)
+    def floats(self, *shape: int, deviation: float = 1.0) -> Array:
+        return np.asarray(deviation * self._rng.standard_normal(shape, np.float32), self._dtype)
 
     def indices(self, below: int, *shape: int) -> Array:
         return self._rng.integers(below, size=shape)
@@ -31,6 +31,18 @@ class Workload(NamedTuple):
 
 def _loss(draw: Draw, rows: int, classes: int) -> Arguments:
     return {"input": draw.floats(rows, classes), "target": draw.indices(classes, rows)}
+
+
+def _head(draw: Draw, rows: int, width: int, classes: int) -> Arguments:
+    return {"input": draw.floats(rows, width), "linear_weight": draw.floats(classes, width, deviation=width**-0.5)}
+
+
+def _head_loss(draw: Draw, rows: int, width: int, classes: int) -> Arguments:
+    return {**_head(draw, rows, width, classes), "target": draw.indices(classes, rows)}
+
+
+def _top_k(draw: Draw, rows: int, width: int, classes: int) -> Arguments:
+    return {**_head(draw, rows, width, classes), "k": min(10, classes)}
 
 
 def _lookup(draw: Draw, bags: int, length: int, rows: int, width: int) -> Arguments:
@@ -72,6 +84,8 @@ WORKLOADS = {
     **dict.fromkeys(["log_softmax", "relu", "leaky_relu"], _matrix()),
     **dict.fromkeys(["embedding", "embedding_bag"], Workload("bags x length x rows x width", "64x16x4096x64", _lookup)),
     **dict.fromkeys(["space_to_batch_nd", "batch_to_space_nd"], _blocks()),
+    "linear_cross_entropy": Workload("rows x width x classes", "64x64x4096", _head_loss),
+    "linear_top_k": Workload("rows x width x classes", "64x64x4096", _top_k),
     "one_hot": Workload("rows x classes", "256x1000", _one_hot),
     "prelu": Workload("rows x channels", "256x1000", _prelu),
     "pad": _matrix(before=[1, 1]),

@@ -17,12 +17,15 @@ services:
       target: cpu
     environment:
       LOSSD_INSECURE: "true" # safe only while the ports below are published on 127.0.0.1
+      LOSSD_NAME: lossd # so that parameters outlast a restart
     ports:
       - 127.0.0.1:50051:50051
       - 127.0.0.1:9464:9464
     read_only: true
     tmpfs: [/tmp]
-    stop_grace_period: 30s # longer than the server's drain
+    volumes:
+      - state:/var/lib/lossd
+    stop_grace_period: 5m # for the drain, and then the checkpoint
 
   prometheus:
     <<: *confined
@@ -51,3 +54,4 @@ services:
 
 volumes:
   prometheus:
+  state:

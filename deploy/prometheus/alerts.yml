@@ -27,7 +27,7 @@ groups:
       # Refused and cancelled calls are the caller's doing, and overload has its own alert.
       - alert: LossdFailing
         expr: |
-          sum by (instance) (rate(lossd_requests_total{code=~"INTERNAL|UNAVAILABLE|DEADLINE_EXCEEDED"}[5m]))
+          sum by (instance) (rate(lossd_requests_total{code=~"INTERNAL|DATA_LOSS|UNAVAILABLE|DEADLINE_EXCEEDED"}[5m]))
             / sum by (instance) (rate(lossd_requests_total[5m])) > 0.01
         for: 5m
         labels:
@@ -51,10 +51,13 @@ groups:
         annotations:
           summary: "One call in 100 waits over 100 ms for its turn on {{ $labels.instance }}. Add replicas or CPUs."
 
+      # On a GPU, parameters count against the device's limit.
       - alert: LossdMemoryNearlyFull
-        expr: avg_over_time(lossd_in_flight_bytes[5m]) / lossd_memory_limit_bytes > 0.9
+        expr: |
+          ((avg_over_time(lossd_device_in_flight_bytes[5m]) + lossd_resident_bytes) / lossd_device_memory_limit_bytes
+            or (avg_over_time(lossd_in_flight_bytes[5m]) + lossd_resident_bytes) / lossd_memory_limit_bytes) > 0.9
         for: 5m
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.instance }} holds {{ $value | humanizePercentage }} of its --memory-limit."
+          summary: "{{ $labels.instance }} holds {{ $value | humanizePercentage }} of its memory limit."

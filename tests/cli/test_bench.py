@@ -49,6 +49,16 @@ def test_it_calls_backward(tcp_server):
     assert tcp_server.metric("lossd_requests_total", rpc="Backward", op="prelu") - before >= row["calls"]
 
 
+@pytest.mark.parametrize("op", ["linear_cross_entropy", "embedding"])
+def test_a_resident_weight_is_put_once_and_then_deleted(tcp_server, op):
+    def counts():
+        return tcp_server.metric("lossd_requests_total", rpc="Put"), tcp_server.metric("lossd_resident_parameters")
+
+    puts, parameters = counts()
+    assert len(rows_from(tcp_server, "--op", op, "--resident", "--concurrency", "1", "--concurrency", "2")) == 2
+    assert counts() == (puts + 1, parameters)
+
+
 def test_without_an_address_it_starts_a_server(monkeypatch):
     monkeypatch.delenv("LOSSD_ADDRESS", raising=False)
     result = bench("--shape", "4x10")

@@ -1,9 +1,11 @@
 import json
+import re
 import signal
 import subprocess
 import sys
 
 import pytest
+from support.certificates import mount, new_identity, tls_flags
 from support.problems import SMALL, assert_works, problem
 from support.servers import Server, clean_environment, eventually, free_address
 from typer.testing import CliRunner
@@ -25,6 +27,31 @@ def test_it_shows_health_the_device_and_each_op(server, client):
     assert result.exit_code == 0, result.output
     for part in f"{server.address} is SERVING", "cpu with", "In the last 0.01 s: no calls", "cross_entropy", "p99 ms":
         assert part in result.output
+
+
+def test_it_lists_a_runs_parameters_with_their_names_as_text(tcp_server):
+    arguments = tcp_server.address, "--metrics", tcp_server.metrics_address, "--run", "status"
+    with connect(tcp_server.address, run="status") as client:
+        head = client.put("[red]head", problem(300, 20)[0])
+        output, report = status(*arguments).output, json.loads(status(*arguments, "--json").output)
+        client.delete(head)
+    assert re.search(r"'\[red\]head' +\(300, 20\) +float32 +no +0 +23.44 KiB", output)
+    facts = {"name": head.name, "shape": [300, 20], "dtype": "float32", "trainable": False, "steps": 0, "bytes": 24000}
+    assert report["parameters"] == {tcp_server.address: [facts]}
+    assert report["servers"][0]["resident_bytes"] >= 24000
+
+
+def test_it_takes_credentials_from_the_variables_and_says_when_the_token_is_wrong(tmp_path):
+    mount(tmp_path, **new_identity("127.0.0.1"))
+    with Server(*tls_flags(tmp_path), env={"LOSSD_TOKEN": "right"}) as server:
+        variables = {"LOSSD_TLS_CA": str(tmp_path / "ca")}
+        right, wrong = (
+            status(server.address, "--metrics", server.metrics_address, env={**variables, "LOSSD_TOKEN": token})
+            for token in ("right", "wrong")
+        )
+    assert (right.exit_code, wrong.exit_code) == (0, 1)
+    assert "is SERVING" in wrong.output
+    assert "token" in wrong.output
 
 
 def test_replicas_are_added_up(tcp_server, unix_server):

@@ -79,7 +79,9 @@ tests:
 
   - interval: 1m
     input_series:
-      - { series: 'lossd_in_flight_bytes{instance="bad"}', values: 95x10 }
+      - { series: 'lossd_in_flight_bytes{instance="bad"}', values: 45x10 }
+      - { series: 'lossd_resident_bytes{instance="bad"}', values: 50x10 }
+      - { series: 'lossd_resident_bytes{instance="good"}', values: 0x10 }
       - { series: 'lossd_in_flight_bytes{instance="good"}', values: 50x8 100 100 }
       - { series: 'lossd_memory_limit_bytes{instance="bad"}', values: 100x10 }
       - { series: 'lossd_memory_limit_bytes{instance="good"}', values: 100x10 }
@@ -88,4 +90,21 @@ tests:
         eval_time: 10m
         exp_alerts:
           - exp_labels: { severity: warning, instance: bad }
-            exp_annotations: { summary: bad holds 95% of its --memory-limit. }
+            exp_annotations: { summary: bad holds 95% of its memory limit. }
+
+  - interval: 1m
+    input_series:
+      - { series: 'lossd_resident_bytes{instance="bad"}', values: 95x10 }
+      - { series: 'lossd_device_in_flight_bytes{instance="bad"}', values: 0x10 }
+      - { series: 'lossd_device_memory_limit_bytes{instance="bad"}', values: 100x10 }
+      - { series: 'lossd_resident_bytes{instance="good"}', values: 500x10 }
+      - { series: 'lossd_device_in_flight_bytes{instance="good"}', values: 0x10 }
+      - { series: 'lossd_device_memory_limit_bytes{instance="good"}', values: 1000x10 }
+      - { series: 'lossd_in_flight_bytes{instance="good"}', values: 0x10 }
+      - { series: 'lossd_memory_limit_bytes{instance="good"}', values: 100x10 }
+    alert_rule_test:
+      - alertname: LossdMemoryNearlyFull
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: bad }
+            exp_annotations: { summary: bad holds 95% of its memory limit. }

@@ -7,6 +7,7 @@ import platform
 import shutil
 from subprocess import CalledProcessError
 
+import numpy as np
 import psutil
 import pytest
 from support.images import built_image
@@ -14,7 +15,7 @@ from support.problems import assert_works
 from support.servers import free_address
 from support.tools import fetch, manifests, run
 
-from lossd.client import connect
+from lossd.client import Unauthenticated, connect
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]  # the first test builds the image
 
@@ -72,30 +73,49 @@ def test_it_refuses_to_serve_the_network_unprotected(image, folders):
         run("timeout", "60", "unshare", "--net", *image.command(image.entry_point, {}, folders))
 
 
-@pytest.mark.parametrize(("overlay", "kind"), [("base", "Deployment"), ("stateful", "StatefulSet")])
-def test_it_serves_with_a_pods_settings_secrets_and_probes(
-    image, cluster, credentials, addresses, tmp_path, monkeypatch, overlay, kind
-):
-    pod = manifests(overlay)[kind]["spec"]["template"]["spec"]
-    [container] = pod["containers"]
-    secrets = {volume["name"]: volume["secret"] for volume in pod["volumes"] if "secret" in volume}
-    folders = {mount["mountPath"]: tmp_path / mount["name"] for mount in container["volumeMounts"]}
-    for folder in folders.values():  # as the kubelet makes them
-        folder.mkdir()
-        shutil.chown(folder, 0, pod["securityContext"]["fsGroup"])
-        folder.chmod(0o2775)
-        if secret := secrets.get(folder.name):
-            stored = cluster.kubectl("get", "secret", secret["secretName"], "--namespace=lossd", "--output=json")
-            for name, data in json.loads(stored)["data"].items():
-                (folder / name).write_bytes(base64.b64decode(data))
-                (folder / name).chmod(secret["defaultMode"])
-    variables = {each["name"]: each.get("value", "lossd-stateful-0") for each in container["env"]}
-
+@pytest.fixture
+def pod(cluster, credentials, addresses, tmp_path, monkeypatch):
+    """Gives a workload's container, and its variables and volumes as the kubelet would make them."""
     monkeypatch.setenv("LOSSD_TLS_CA", str(credentials / "ca.crt"))
     monkeypatch.setenv("LOSSD_TOKEN_FILE", str(credentials / "token"))
-    with image.serving(variables | addresses, folders) as process, connect(addresses["LOSSD_LISTEN"]) as client:
-        assert_works(client)
+
+    def prepare(workload):
+        spec = workload["spec"]["template"]["spec"]
+        [container] = spec["containers"]
+        secrets = {volume["name"]: volume["secret"] for volume in spec["volumes"] if "secret" in volume}
+        folders = {mount["mountPath"]: tmp_path / mount["name"] for mount in container["volumeMounts"]}
+        for folder in folders.values():
+            folder.mkdir()
+            shutil.chown(folder, 0, spec["securityContext"]["fsGroup"])
+            folder.chmod(0o2775)
+            if secret := secrets.get(folder.name):
+                stored = cluster.kubectl("get", "secret", secret["secretName"], "--namespace=lossd", "--output=json")
+                for name, data in json.loads(stored)["data"].items():
+                    (folder / name).write_bytes(base64.b64decode(data))
+                    (folder / name).chmod(secret["defaultMode"])
+        variables = {each["name"]: each.get("value", "the-pods-name") for each in container["env"]}
+        return container, variables | addresses, folders
+
+    return prepare
+
+
+def test_as_the_deployments_pod_it_needs_the_token_and_passes_its_probes(image, pod):
+    container, variables, folders = pod(manifests("base")["Deployment"])
+    with image.serving(variables, folders):
+        with connect(variables["LOSSD_LISTEN"]) as client:
+            assert_works(client)
+        with connect(variables["LOSSD_LISTEN"], token="") as client, pytest.raises(Unauthenticated):
+            assert_works(client)
         for probe in "startupProbe", "readinessProbe", "livenessProbe":
-            assert fetch(f"http://{addresses['LOSSD_METRICS']}{container[probe]['httpGet']['path']}") is not None
+            assert fetch(f"http://{variables['LOSSD_METRICS']}{container[probe]['httpGet']['path']}") is not None
+
+
+def test_as_the_stateful_sets_pod_it_keeps_parameters_over_a_restart(image, pod, rng):
+    _, variables, folders = pod(manifests("stateful")["StatefulSet"])
+    weight = rng.standard_normal((50, 8), np.float32)
+    with image.serving(variables, folders) as process, connect(variables["LOSSD_LISTEN"]) as client:
+        client.put("head", weight, trainable=True)
         process.terminate()
         assert process.wait(60) == 0
+    with image.serving(variables, folders), connect(variables["LOSSD_LISTEN"]) as client:
+        np.testing.assert_array_equal(client.get("head"), weight)

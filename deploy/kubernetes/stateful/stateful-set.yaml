@@ -16,10 +16,7 @@
 - op: add
   path: /spec/template/spec/containers/0/volumeMounts/-
   value: { name: state, mountPath: /var/lib/lossd }
-# Below the volume's top, which belongs to root, so that the server can keep the folder private.
-- op: add
-  path: /spec/template/spec/containers/0/env/-
-  value: { name: LOSSD_STATE_DIR, value: /var/lib/lossd/state }
+# A named server saves its parameters when it stops. The image's LOSSD_STATE_DIR is on that volume.
 - op: add
   path: /spec/template/spec/containers/0/env/-
   value: { name: LOSSD_NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
