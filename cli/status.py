@@ -1,0 +1,185 @@
+"""`lossd status`."""
+
+import datetime
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from ..client import Handle, LossdError, connect
+from ..server import Settings
+from ..server.admission import in_units
+from .reporting import JsonOption, MetricsOption, listed, metrics_pages, milliseconds, table
+from .samples import NoMetrics, Samples
+
+Report = dict[str, Any]
+
+_TIMEOUT_SECONDS = 5.0
+_GAUGES = "uptime_seconds", "in_flight_bytes", "memory_limit_bytes", "resident_bytes", "resident_parameters"
+_PARAMETER_HEADINGS = {key: key for key in ("name", "shape", "dtype", "trainable", "steps", "size")}
+_OP_HEADINGS = {
+    "op": "op",
+    "calls": "calls",
+    "errors": "errors",
+    "calls_per_second": "calls/s",
+    "p50_ms": "p50 ms",
+    "p99_ms": "p99 ms",
+    "queue_ms": "queue ms",
+    "compute_ms": "compute ms",
+}
+
+
+def status(
+    address: Annotated[
+        str, typer.Argument(envvar="LOSSD_ADDRESS", help="HOST:PORT or unix:PATH, or several with commas.")
+    ] = Settings.listen,
+    metrics: MetricsOption = None,
+    run: Annotated[str, typer.Option(help="The run whose resident parameters are listed.")] = "",
+    interval: Annotated[float, typer.Option(min=0.01, max=3600, help="The seconds that recent figures cover.")] = 1.0,
+    watch: Annotated[bool, typer.Option("--watch", help="Report after each interval, until Ctrl-C.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Show servers' health, device, parameters, rates and percentiles. Exits with 1 unless all is well."""
+    if not listed(address):
+        raise typer.BadParameter("the address is empty.")
+    console = Console(markup=False, highlight=False)
+    reports = _reports(address, metrics, run, interval)
+    if watch and console.is_terminal and not as_json:
+        with Live(console=console, auto_refresh=False) as live:
+            for report in reports:
+                live.update(_render(report, interval), refresh=True)
+    for report in reports:
+        if as_json:
+            typer.echo(json.dumps(report))
+        else:
+            console.print(_render(report, interval))
+        if not watch:
+            raise typer.Exit(1 if report["problems"] else 0)
+
+
+def _reports(addresses: str, metrics: str | None, run: str, interval: float) -> Iterator[Report]:
+    before = _read_pages(addresses, metrics, [])
+    while True:
+        time.sleep(interval)
+        problems: list[str] = []
+        answers = {address: _ask(address, run, problems) for address in listed(addresses)}
+        now = _read_pages(addresses, metrics, problems)
+        gains = [samples.since(before[page]) for page, samples in now.items() if page in before]
+        yield {
+            "health": {address: health for address, (health, _) in answers.items()},
+            "parameters": {address: parameters for address, (_, parameters) in answers.items()},
+            "problems": problems,
+            "servers": [_describe_server(page, samples) for page, samples in now.items()],
+            "recent": _describe_ops(gains),
+            "since_start": _describe_ops(list(now.values())),
+        }
+        before = now
+
+
+def _ask(address: str, run: str, problems: list[str]) -> tuple[str, list[Report]]:
+    """A server's health, and the parameters that the run can use."""
+    health = "UNREACHABLE"
+    try:
+        with connect(address, run=run, timeout=_TIMEOUT_SECONDS, patience=0) as client:
+            reply = client._link.ask(health_pb2_grpc.HealthStub, "Check", health_pb2.HealthCheckRequest(), None)
+            health = reply.ServingStatus.Name(reply.status)
+            if reply.status == reply.SERVING:
+                return health, [_describe_parameter(each) for each in client.list_parameters().values()]
+            problems.append(f"lossd at {address} is warming up or draining.")
+    except LossdError as error:
+        problems.append(str(error))
+    return health, []
+
+
+def _describe_parameter(handle: Handle) -> Report:
+    facts = {name: getattr(handle, name) for name in ("name", "shape", "trainable", "steps")}
+    return {**facts, "dtype": handle.dtype.name, "bytes": handle.nbytes}
+
+
+def _read_pages(addresses: str, metrics: str | None, problems: list[str]) -> dict[str, Samples]:
+    pages, readings = [], {}
+    try:
+        pages = metrics_pages(addresses, metrics)
+    except NoMetrics as error:
+        problems.append(str(error))
+    for page in pages:
+        try:
+            readings[page] = Samples.scrape(page)
+        except NoMetrics as error:
+            problems.append(str(error))
+    return readings
+
+
+def _describe_server(page: str, samples: Samples) -> Report:
+    facts, _ = next(samples.select("lossd_info"))
+    return {
+        "metrics": page,
+        "version": facts["version"],
+        "device": facts.get("device"),
+        "threads": int(facts["threads"]) if "threads" in facts else None,
+        **{name: int(samples.total(f"lossd_{name}")) for name in _GAUGES},
+    }
+
+
+def _describe_ops(servers: list[Samples]) -> dict[str, Report]:
+    """Each server's samples cover the time that its own lossd_uptime_seconds gives."""
+    samples = Samples.together(servers)
+    ops = {labels["op"] for labels, calls in samples.select("lossd_requests_total") if calls}
+    return {
+        op: {
+            "calls": (calls := int(samples.total("lossd_requests_total", op=op))),
+            "errors": calls - int(samples.total("lossd_requests_total", op=op, code="OK")),
+            "calls_per_second": sum(
+                server.total("lossd_requests_total", op=op) / server.total("lossd_uptime_seconds") for server in servers
+            ),
+            "p50_ms": milliseconds(samples.quantile(0.5, "lossd_request_seconds", op=op)),
+            "p99_ms": milliseconds(samples.quantile(0.99, "lossd_request_seconds", op=op)),
+            "queue_ms": milliseconds(samples.mean("lossd_queue_seconds", op=op)),
+            "compute_ms": milliseconds(samples.mean("lossd_compute_seconds", op=op)),
+        }
+        for op in sorted(ops - {"none"})  # which is the label of calls that have no op
+    }
+
+
+def _render(report: Report, interval: float) -> Group:
+    parts: list[RenderableType] = [
+        Text.assemble(f"{address} is ", (state, "bold green" if state == "SERVING" else "bold red"))
+        for address, state in report["health"].items()
+    ]
+    parts += [Text(problem, "red") for problem in report["problems"]]
+    parts += [_render_server(server) for server in report["servers"]]
+    parts += ["", *[_render_parameters(address, held) for address, held in report["parameters"].items() if held]]
+    if report["servers"]:
+        parts += [_render_ops(f"In the last {interval:g} s", report["recent"])]
+        parts += [_render_ops("Since the start", report["since_start"])]
+    return Group(*parts)
+
+
+def _render_server(server: Report) -> str:
+    device = f"{server['device']} with {server['threads']} threads" if server["device"] else "warming up"
+    return (
+        f"\nlossd {server['version']}, with its metrics at {server['metrics']}\n"
+        f"  device  {device}\n"
+        f"  uptime  {datetime.timedelta(seconds=server['uptime_seconds'])}\n"
+        f"  calls   hold {in_units(server['in_flight_bytes'])} of {in_units(server['memory_limit_bytes'])}\n"
+        f"  stored  {in_units(server['resident_bytes'])} in {server['resident_parameters']} parameters of all runs"
+    )
+
+
+def _render_parameters(address: str, parameters: list[Report]) -> RenderableType:
+    rows = [
+        {**each, "name": repr(each["name"]), "shape": tuple(each["shape"]), "size": in_units(each["bytes"])}
+        for each in parameters
+    ]
+    return table(f"Parameters at {address}", _PARAMETER_HEADINGS, rows)
+
+
+def _render_ops(title: str, ops: Mapping[str, Report]) -> RenderableType:
+    rows = [{"op": op, **figures} for op, figures in ops.items()]
+    return table(title, _OP_HEADINGS, rows) if rows else Text.assemble((title, "bold"), ": no calls\n")

@@ -1,0 +1,121 @@
+"""The CPU image, on a read-only root and as its own user."""
+
+import base64
+import json
+import os
+import platform
+import shutil
+from subprocess import CalledProcessError
+
+import numpy as np
+import psutil
+import pytest
+from support.images import built_image
+from support.problems import assert_works
+from support.servers import free_address
+from support.tools import fetch, manifests, run
+
+from lossd.client import Unauthenticated, connect
+
+pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]  # the first test builds the image
+
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs have one level")
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    with built_image(tmp_path_factory.mktemp("image"), "cpu") as image:
+        yield image
+
+
+@pytest.fixture
+def folders(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    (tmp_path / "tmp").chmod(0o1777)
+    return {"/tmp": tmp_path / "tmp"}
+
+
+@pytest.fixture
+def addresses():
+    return {"LOSSD_LISTEN": free_address(), "LOSSD_METRICS": free_address()}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_it_answers_as_its_own_user_is_healthy_and_ends_on_sigterm(image, addresses, folders):
+    kind, *probe = image.config["Healthcheck"]["Test"]
+    check_health = image.command(probe, addresses, folders)
+    with image.serving(addresses, folders) as process, connect(addresses["LOSSD_LISTEN"]) as client:
+        assert_works(client)
+        assert psutil.Process(process.pid).uids() == (10001,) * 3
+        assert os.statvfs(f"/proc/{process.pid}/root").f_flag & os.ST_RDONLY
+        assert (kind, run(*check_health)) == ("CMD", "")
+        process.terminate()
+        assert process.wait(60) == 0
+    with pytest.raises(CalledProcessError, match="Connection refused"):
+        run(*check_health)
+
+
+@on_x86
+@pytest.mark.parametrize(("hidden", "levels"), [("", ["x86-64-v3", "x86-64-v4"]), ("-AVX512F", ["x86-64-v3"])])
+def test_it_compiles_nothing_at_the_start_whatever_the_cpus_model(image, addresses, folders, hidden, levels):
+    variables = {**addresses, "GLIBC_TUNABLES": f"glibc.cpu.hwcaps={hidden}"}
+    with image.serving(variables, folders) as process, connect(addresses["LOSSD_LISTEN"]) as client:
+        assert_works(client)
+        assert psutil.Process(process.pid).environ()["NUMBA_CPU_NAME"] in levels
+    assert contents(folders["/tmp"] / "cache") == contents(image.root / "opt/kernels")
+
+
+def test_it_refuses_to_serve_the_network_unprotected(image, folders):
+    with pytest.raises(CalledProcessError, match="--insecure"):
+        run("timeout", "60", "unshare", "--net", *image.command(image.entry_point, {}, folders))
+
+
+@pytest.fixture
+def pod(cluster, credentials, addresses, tmp_path, monkeypatch):
+    """Gives a workload's container, and its variables and volumes as the kubelet would make them."""
+    monkeypatch.setenv("LOSSD_TLS_CA", str(credentials / "ca.crt"))
+    monkeypatch.setenv("LOSSD_TOKEN_FILE", str(credentials / "token"))
+
+    def prepare(workload):
+        spec = workload["spec"]["template"]["spec"]
+        [container] = spec["containers"]
+        secrets = {volume["name"]: volume["secret"] for volume in spec["volumes"] if "secret" in volume}
+        folders = {mount["mountPath"]: tmp_path / mount["name"] for mount in container["volumeMounts"]}
+        for folder in folders.values():
+            folder.mkdir()
+            shutil.chown(folder, 0, spec["securityContext"]["fsGroup"])
+            folder.chmod(0o2775)
+            if secret := secrets.get(folder.name):
+                stored = cluster.kubectl("get", "secret", secret["secretName"], "--namespace=lossd", "--output=json")
+                for name, data in json.loads(stored)["data"].items():
+                    (folder / name).write_bytes(base64.b64decode(data))
+                    (folder / name).chmod(secret["defaultMode"])
+        variables = {each["name"]: each.get("value", "the-pods-name") for each in container["env"]}
+        return container, variables | addresses, folders
+
+    return prepare
+
+
+def test_as_the_deployments_pod_it_needs_the_token_and_passes_its_probes(image, pod):
+    container, variables, folders = pod(manifests("base")["Deployment"])
+    with image.serving(variables, folders):
+        with connect(variables["LOSSD_LISTEN"]) as client:
+            assert_works(client)
+        with connect(variables["LOSSD_LISTEN"], token="") as client, pytest.raises(Unauthenticated):
+            assert_works(client)
+        for probe in "startupProbe", "readinessProbe", "livenessProbe":
+            assert fetch(f"http://{variables['LOSSD_METRICS']}{container[probe]['httpGet']['path']}") is not None
+
+
+def test_as_the_stateful_sets_pod_it_keeps_parameters_over_a_restart(image, pod, rng):
+    _, variables, folders = pod(manifests("stateful")["StatefulSet"])
+    weight = rng.standard_normal((50, 8), np.float32)
+    with image.serving(variables, folders) as process, connect(variables["LOSSD_LISTEN"]) as client:
+        client.put("head", weight, trainable=True)
+        process.terminate()
+        assert process.wait(60) == 0
+    with image.serving(variables, folders), connect(variables["LOSSD_LISTEN"]) as client:
+        np.testing.assert_array_equal(client.get("head"), weight)
