@@ -58,6 +58,11 @@ def secured_client():
             yield client
 
 
+def resident_bytes(pid, field):
+    (line,) = [line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(field)]
+    return 1024 * int(line.split()[1])
+
+
 def batch(shape, dtype="float32"):
     """Logits with their classes on axis 1, and labels."""
     rng = np.random.default_rng(0)

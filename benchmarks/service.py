@@ -3,10 +3,9 @@
 import statistics
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
-from harness import batch, describe, latency, lossd_server, print_heading, print_row
+from harness import batch, describe, latency, lossd_server, print_heading, print_row, resident_bytes
 
 from lossd.client import connect
 
@@ -37,11 +36,6 @@ def small_beside_large(transport):
         transport,
         f"{1000 * p99:.1f} ms, {p99 / alone:.2f} of a large call alone",
     )
-
-
-def resident_bytes(pid, field):
-    (line,) = [line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith(field)]
-    return 1024 * int(line.split()[1])
 
 
 def memory_for_a_call(transport):

@@ -14,7 +14,7 @@ import grpc
 
 from ..protos.addresses import CALLER, unix_path
 from ..protos.errors import Cancelled, LossdError, Unavailable
-from ..protos.pool import Pool, private_block
+from ..protos.pool import Pool, keep_chunks_on_the_heap, private_block
 from ._forks import check_usable
 from ._regions import Session
 from ._route import Route
@@ -38,6 +38,7 @@ class Transport:
 
     def __init__(self, route: Route, server: object = None) -> None:
         check_usable()
+        keep_chunks_on_the_heap()
         self.route, self.address, self.pid = route, route.name, os.getpid()
         self.name = secrets.token_hex(6)  # by which servers know this caller; the start of its request ids
         self._server = server  # a private one lives as long as any call to it

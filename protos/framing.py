@@ -18,7 +18,7 @@ from .errors import InvalidArgument
 from .tensors import Array
 
 LARGE_BYTES = 128 * 1024  # from this size on, a tensor travels in chunks or in a region
-CHUNK_BYTES = 512 * 1024
+CHUNK_BYTES = 1024**2
 _ERROR_BYTES = 4096  # a generous guess at a frame without a header
 
 Envelope = TypeVar("Envelope", pb.StreamRequest, pb.StreamResponse)

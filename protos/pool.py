@@ -38,6 +38,11 @@ class Block:
     reusable: bool = True
 
 
+def keep_chunks_on_the_heap() -> None:
+    """glibc maps fresh pages for any block larger than all that it has yet freed, and gRPC makes one for each chunk."""
+    np.empty(16 * 1024**2, np.uint8)
+
+
 def private_block(size: int) -> Block:
     return Block(np.empty(size, np.uint8))
 

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from ..protos import sharing
 from ..protos.addresses import unix_path
-from ..protos.pool import Pool, private_block
+from ..protos.pool import Pool, keep_chunks_on_the_heap, private_block
 from .admission import Budget, in_units
 from .callers import Shares
 from .calls import Engine
@@ -71,6 +71,7 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     loop = asyncio.get_running_loop()
     losses: list[DeviceLost] = []
     warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NaN and inf are results
+    keep_chunks_on_the_heap()
     budget, regions = Budget(settings.memory_limit), Regions(settings.memory_limit)
     gauges = {
         "in_flight_bytes": ("Memory that admitted calls hold.", lambda: budget.in_flight),

@@ -27,7 +27,7 @@ class CpuBackend:
     slice_bytes = 2 * 1024**2
     inline_bytes = 1024**2
     slice_flops = 2**32
-    tile_elements, tile_rows = 128 * 1024, 256
+    tile_elements, tile_rows = 256 * 1024, 256
     factor_type = staticmethod(arithmetic_type)
 
     def __init__(self, workers: int) -> None:

@@ -1,0 +1,147 @@
+"""Heads and tables on a server, through the SDK over TCP, against PyTorch in process on the same cores."""
+
+import functools
+import sys
+import time
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from harness import (
+    alternate,
+    check_equal,
+    latency,
+    lossd_server,
+    print_comparison,
+    print_heading,
+    resident_bytes,
+    seconds_per_call,
+)
+
+import lossd.client.torch as remote
+from lossd.client import Normal, connect
+
+CALLERS = 16
+
+
+def head_problem(rows, width, classes):
+    torch.manual_seed(0)
+    return torch.randn(rows, width), torch.randn(classes, width) / width**0.5, torch.randint(classes, (rows,))
+
+
+def once(call):
+    """For calls that take about a second."""
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def frozen_head(client, rows, width, classes):
+    hidden, weight, target = head_problem(rows, width, classes)
+    head = client.put("head", weight, exists="replace")
+
+    def ours():
+        out = client.linear_cross_entropy(hidden, head, target, reduction="sum")
+        return out.loss, out.grad
+
+    def theirs(options):
+        leaf = hidden.detach().requires_grad_()
+        loss = F.linear_cross_entropy(leaf, weight, target, reduction="sum", options=options)
+        return loss.detach(), *torch.autograd.grad(loss, leaf)
+
+    peers = {"eager": None, "chunked": torch.nn.LinearCrossEntropyOptions()}
+    calls = [ours, *[functools.partial(theirs, options) for options in peers.values()]]
+    check_equal(ours(), theirs(None))
+    mine, *others = alternate(*[functools.partial(once, call) for call in calls], rounds=3)
+    for peer, times in zip(peers, others):
+        print_comparison(f"frozen head, {rows}×{width} by {classes:,}", f"PyTorch {peer}", mine, times)
+
+
+def compare_steps(client, work, peer, initial, loss, kind, **options):
+    """`loss(ops, parameter)` is written for both `torch.nn.functional` and its remote twin."""
+    resident, local = remote.Parameter("trained", initial, exists="replace", client=client), initial.requires_grad_()
+
+    def stepper(ops, parameter, optimizer):
+        def step():
+            loss(ops, parameter).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    ours = stepper(remote, resident, remote.Optimizer(None, [{"params": resident, "algorithm": kind, **options}]))
+    theirs = stepper(F, local, kind([local], **options))
+    times = alternate(functools.partial(once, ours), functools.partial(once, theirs), rounds=5)
+    check_equal([client.get("trained")], [local.detach()], tolerance=1e-3)
+    print_comparison(work, peer, *times)
+
+
+def trained_head(client, rows, width, classes):
+    hidden, weight, target = head_problem(rows, width, classes)
+
+    def loss(ops, head):
+        return ops.linear_cross_entropy(hidden.detach().requires_grad_(), head, target)
+
+    compare_steps(
+        client,
+        f"an AdamW step of a head, {rows}×{width} by {classes:,}",
+        "PyTorch eager",
+        weight,
+        loss,
+        torch.optim.AdamW,
+        lr=1e-3,
+    )
+
+
+def bags(client, height, width, count, length):
+    indices, upstream = torch.randint(height, (count, length)), torch.randn(count, width)
+
+    def loss(ops, table):
+        return (ops.embedding_bag(indices, table, mode="sum", sparse=True) * upstream).sum()
+
+    work = f"bags, backward and Adagrad, {count} of {length} in {height:,}×{width}"
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        compare_steps(client, work, "PyTorch sparse", torch.randn(height, width), loss, torch.optim.Adagrad, lr=0.1)
+
+
+def crowd(client, rows, width, classes):
+    hidden, weight, target = head_problem(rows, width, classes)
+    call = functools.partial(client.linear_cross_entropy, hidden, client.put("head", weight, exists="replace"), target)
+    times = alternate(lambda: seconds_per_call([call] * CALLERS), lambda: latency(call), rounds=3)
+    print_comparison(f"{CALLERS} callers of {rows} rows on {classes:,}×{width}", "lossd, one at a time", *times)
+
+
+def scratch(rows, width, classes):
+    with lossd_server("tcp") as (address, pid), connect(address) as client:
+        idle = resident_bytes(pid, "VmRSS")
+        head, rng = client.put("head", Normal((classes, width), std=0.1), trainable=True), np.random.default_rng(0)
+        call = {"linear_weight": head, "target": rng.integers(classes, size=rows)}
+        hidden = rng.standard_normal((rows, width), np.float32)
+        normalizer = client.linear_cross_entropy(hidden, outputs="normalizer", **call).normalizer
+        client.accumulate("linear_cross_entropy", 1.0, input=hidden, normalizer=normalizer, **call)
+        client.step(head, "adamw")
+        beyond = resident_bytes(pid, "VmHWM") - idle - head.nbytes
+    print(
+        f"\nAn AdamW step on {rows} rows against {classes:,}×{width} ({4 * rows * classes / 1e9:.0f} GB "
+        "of logits) took "
+        f"{beyond / 1e6:.0f} MB beyond the idle server and the head's {head.nbytes / 1e6:.0f} MB."
+    )
+
+
+CASES = [
+    (frozen_head, 2048, 128, 100_000),
+    (frozen_head, 1024, 768, 50_257),
+    (trained_head, 1024, 128, 100_000),
+    (crowd, 8, 768, 50_257),
+    (bags, 1_000_000, 64, 4096, 32),
+]
+
+if __name__ == "__main__":
+    chosen = sys.argv[1:] or [case.__name__ for case, *_ in CASES] + ["scratch"]
+    print_heading("Work", "Peer", "lossd", "Peer's time", "Ratio (range over rounds)")
+    with lossd_server("tcp") as (address, _), connect(address) as client:
+        for case, *sizes in CASES:
+            if case.__name__ in chosen:
+                case(client, *sizes)
+    if "scratch" in chosen:
+        scratch(4096, 64, 2_000_000)
