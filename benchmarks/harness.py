@@ -154,9 +154,13 @@ def print_row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def milliseconds(seconds):
+    return f"{float(f'{1000 * seconds:.3g}'):,g} ms"
+
+
 def print_comparison(work, peer, ours, theirs):
     ratios = [other / mine for mine, other in zip(ours, theirs)]
-    times = [f"{1000 * statistics.median(seconds):.3g} ms" for seconds in (ours, theirs)]
+    times = [milliseconds(statistics.median(seconds)) for seconds in (ours, theirs)]
     print_row(work, peer, *times, f"{statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f})")
 
 

@@ -7,24 +7,13 @@ import torch
 import torch.nn.functional as F
 from harness import alternate, check_equal, latency, print_comparison, print_heading
 from in_process import Kernels
+from workloads import batch_to_space, space_to_batch
 
 rng = np.random.default_rng(0)
 
 
 def normal(*shape):
     return rng.standard_normal(shape, np.float32)
-
-
-def space_to_batch(images):
-    count, height, width, channels = images.shape
-    blocks = images.reshape(count, height // 2, 2, width // 2, 2, channels).permute(2, 4, 0, 1, 3, 5)
-    return blocks.reshape(4 * count, height // 2, width // 2, channels)
-
-
-def batch_to_space(images):
-    count, height, width, channels = images.shape
-    blocks = images.reshape(2, 2, count // 4, height, width, channels).permute(2, 3, 0, 4, 1, 5)
-    return blocks.reshape(count // 4, 2 * height, 2 * width, channels)
 
 
 def cases():

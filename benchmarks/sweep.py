@@ -1,0 +1,129 @@
+"""Every op, forward and backward, in every float type, through each interface, at sizes drawn at random.
+
+It prints PyTorch's time in process over lossd's, worst first.
+"""
+
+import argparse
+import contextlib
+import itertools
+import re
+import secrets
+import statistics
+import sys
+import time
+import zlib
+
+import grpc
+import interfaces
+import numpy as np
+from harness import describe, lossd_server, milliseconds, print_heading, print_row
+from workloads import WORKLOADS, Draw
+
+from lossd.client import connect
+
+SIZES = {"small": (4e3, 64e3), "medium": (0.5e6, 4e6), "large": (32 * 2**20, 80e6)}  # bytes of the largest tensor
+TYPES = "float32", "float64", "float16", "bfloat16"
+INTERFACES = "unix", "tcp", "adapter", "stubs"
+ROUNDS, SECONDS_A_TURN, SECONDS_A_CONTENDER = 3, 0.04, 1.0
+
+
+def race(calls, dtype):
+    """The median seconds of each call, in turns. The first call is the peer, whose results the others must match."""
+    seconds, expected = {name: [] for name in calls}, None
+    for turn in range(1 + ROUNDS):
+        for name, call in calls.items():
+            if sum(seconds[name]) > SECONDS_A_CONTENDER:
+                continue
+            time.sleep(0.02)  # lets PyTorch's spinning threads go to sleep
+            ends = time.perf_counter() + SECONDS_A_TURN
+            while (started := time.perf_counter()) < ends:
+                results = None  # so that their memory can be used again
+                results = call()
+                taken = time.perf_counter() - started
+                if turn or taken > SECONDS_A_CONTENDER:  # beside which a warm-up does not matter
+                    seconds[name].append(taken)
+            if not turn:
+                expected = expected or results
+                interfaces.check_alike(results, expected, dtype)
+    return {name: statistics.median(each) for name, each in seconds.items()}
+
+
+@contextlib.contextmanager
+def contenders():
+    """Yields the client on the Unix socket, and what makes each interface's call of a workload."""
+    with (
+        lossd_server("tcp") as (address, _),
+        lossd_server("unix") as (socket, _),
+        connect(address) as by_tcp,
+        connect(socket) as by_socket,
+        grpc.insecure_channel(
+            address, [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+        ) as channel,
+    ):
+        yield (
+            by_socket,
+            {
+                "unix": lambda *work: interfaces.sdk(by_socket, *work),
+                "tcp": lambda *work: interfaces.sdk(by_tcp, *work),
+                "adapter": lambda *work: interfaces.adapter(by_socket, *work),
+                "stubs": lambda *work: interfaces.stubs(channel, *work),
+            },
+        )
+
+
+def draw_work(client, name, rng, nbytes, dtype):
+    draw = Draw(rng, int(nbytes), dtype)
+    work = WORKLOADS[name][0](draw)
+    output = client.infer_shape(work.op, **work.inputs, **work.attributes).output
+    return work, np.ones(output.shape) if "reduction" in work.attributes else draw.normal(*output.shape)
+
+
+def measure(arguments):
+    """Yields a ratio and a row of the table for each interface."""
+    with contenders() as (client, makers):
+        names = [name for name in WORKLOADS if re.search(arguments.only, name)]
+        for name, size, dtype in itertools.product(names, arguments.sizes, arguments.types):
+            rng = np.random.default_rng([arguments.seed, zlib.crc32(f"{name} {size} {dtype}".encode())])
+            work, upstream = draw_work(client, name, rng, np.exp(rng.uniform(*np.log(SIZES[size]))), dtype)
+            calls = {each: makers[each](work, upstream) for each in arguments.interfaces}
+            seconds = race({"peer": interfaces.pytorch(work, upstream)} | calls, dtype)
+            shapes = " by ".join(describe(work.inputs[each].shape) for each in work.learns or ["input"])
+            stride = ", stride 2" * (work.attributes.get("stride") == 2)
+            for interface in calls:
+                ratio = seconds["peer"] / seconds[interface]
+                times = map(milliseconds, (seconds[interface], seconds["peer"]))
+                row = (
+                    name,
+                    shapes + stride,
+                    dtype,
+                    interface,
+                    *times,
+                    f"{ratio:.2f}×",
+                    verdict(name, size, interface, seconds),
+                )
+                print(*row, sep="  ", file=sys.stderr)
+                yield ratio, row
+
+
+def verdict(name, size, interface, seconds):
+    target = WORKLOADS[name][1]
+    if size == "large" and interface == "unix" and target:
+        return f"{'meets' if seconds['peer'] >= target * seconds['unix'] else 'MISSES'} {target}×"
+    if size == "large" and interface == "adapter" and name.startswith("cross_entropy") and "unix" in seconds:
+        share = seconds["adapter"] / seconds["unix"]
+        return f"{'meets' if share <= 1.25 else 'MISSES'} 1.25 of the SDK's time: {share:.2f}"
+    return ""
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression for the workloads' names")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6), help="new sizes are drawn by default")
+    for flag, choices in ("--sizes", list(SIZES)), ("--types", TYPES), ("--interfaces", INTERFACES):
+        parser.add_argument(flag, nargs="+", choices=choices, default=choices)
+    arguments = parser.parse_args()
+    rows = sorted(measure(arguments))
+    print(f"\nSeed {arguments.seed}", end="")
+    print_heading("Work", "Shape", "Type", "Interface", "lossd", "PyTorch", "Ratio", "Target")
+    for _, row in rows:
+        print_row(*row)
