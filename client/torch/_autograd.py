@@ -65,15 +65,9 @@ class Rule(abc.ABC):
         self._steps = [(each, each.handle.steps) for each in remote.values()]
         wanted = [name for name, tensor in given.items() if tensor.requires_grad] if torch.is_grad_enabled() else []
         self.trained = {name: each for name, each in remote.items() if each.requires_grad and torch.is_grad_enabled()}
-        if wanted or self.trained:
-            _, output, *further = _Remote.apply(self, list(given), wanted, self._token(), *given.values())  # type: ignore[no-untyped-call]
-        else:
-            output, *further = self.chosen(self.forward(given, wanted)[0])
+        _, output, *further = _Remote.apply(self, list(given), wanted, self._token(), *given.values())  # type: ignore[no-untyped-call]
         output = output.to(dtype or output.dtype)
         return (output, *further) if further else output
-
-    def chosen(self, results: Tensors) -> list[Tensor]:
-        return [results[name] for name in ("output", *self.outputs)]
 
     def begin_backward(self, upstream: Tensor, saved: Tensors) -> Tensor | None:
         """Returns the token's gradient."""
@@ -111,7 +105,7 @@ class _Remote(torch.autograd.Function):
         ctx: Any, rule: Rule, names: list[str], wanted: list[str], token: Tensor | None, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         results, saved = rule.forward(dict(zip(names, tensors)), wanted)
-        output, *further = rule.chosen(results)
+        output, *further = [results[name] for name in ("output", *rule.outputs)]
         anchor = output.new_empty(0)
         ctx.rule, ctx.names, ctx.wanted, ctx.saved_names = rule, names, wanted, list(saved)
         ctx.save_for_backward(anchor, *saved.values())
