@@ -85,7 +85,7 @@ def bench(
                         rows.append({**work, **load, **_measure(call, callers, seconds, op, pages)})
                         if as_json:
                             typer.echo(json.dumps(rows[-1]))
-    except (LossdError, NoMetrics, MemoryError) as error:
+    except (LossdError, NoMetrics, MemoryError, ValueError) as error:  # the last two for a shape beyond NumPy
         typer.echo(f"lossd: {error}", err=True)
         raise typer.Exit(1) from None
     finally:

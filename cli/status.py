@@ -28,10 +28,10 @@ _OP_HEADINGS = {
     "calls": "calls",
     "errors": "errors",
     "calls_per_second": "calls/s",
-    "p50_ms": "p50 ms",
-    "p99_ms": "p99 ms",
-    "queue_ms": "queue ms",
-    "compute_ms": "compute ms",
+    "p50_ms": "p50",
+    "p99_ms": "p99",
+    "queue_ms": "queue",
+    "compute_ms": "compute",
 }
 
 
@@ -182,4 +182,8 @@ def _render_parameters(address: str, parameters: list[Report]) -> RenderableType
 
 def _render_ops(title: str, ops: Mapping[str, Report]) -> RenderableType:
     rows = [{"op": op, **figures} for op, figures in ops.items()]
-    return table(title, _OP_HEADINGS, rows) if rows else Text.assemble((title, "bold"), ": no calls\n")
+    return (
+        table(f"{title}, with times in ms", _OP_HEADINGS, rows)
+        if rows
+        else Text.assemble((title, "bold"), ": no calls\n")
+    )

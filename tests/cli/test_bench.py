@@ -109,3 +109,9 @@ def test_a_bad_value_is_a_usage_error(flag, value, hint):
     assert result.exit_code == 2
     assert flag in result.stderr
     assert hint in result.stderr
+
+
+def test_a_shape_that_no_memory_holds_is_an_error_message(tcp_server):
+    result = bench(tcp_server.address, "--shape", f"{2**40}x{2**40}")
+    assert result.exit_code == 1
+    assert "lossd: array is too big" in result.stderr

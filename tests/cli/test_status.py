@@ -25,7 +25,7 @@ def test_it_shows_health_the_device_and_each_op(server, client):
     server.wait_until_idle()
     result = status("--metrics", server.metrics_address, env={"LOSSD_ADDRESS": server.address})
     assert result.exit_code == 0, result.output
-    for part in f"{server.address} is SERVING", "cpu with", "In the last 0.01 s: no calls", "cross_entropy", "p99 ms":
+    for part in f"{server.address} is SERVING", "cpu with", "In the last 0.01 s: no calls", "cross_entropy", "p99":
         assert part in result.output
 
 
