@@ -17,6 +17,7 @@ Specs = TypeVar("Specs")
 Ops = TypeVar("Ops")
 
 Tensor = Any  # whatever NumPy or DLPack reads, or a Handle
+Declarations = Mapping[str, Mapping[str, pb.OpInfo.Input | None]]  # each op's inputs, and None for its attributes
 Names = str | Iterable[str]
 
 
@@ -147,8 +148,11 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
     ) -> Request:
         inputs, attributes = self._sort(op, arguments, timeout)
         for name, each in inputs.items():
-            if isinstance(each, Spec):
-                raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes.")
+            declared = method == pb.METHOD_BACKWARD and self._declarations(timeout).get(op, {}).get(name)
+            if declared and declared.may_be_omitted and not isinstance(each, Handle):
+                inputs[name] = Spec(each.shape, each.dtype)
+            elif isinstance(each, Spec):
+                raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes in its place.")
         return call_request(method, op, inputs, attributes, names(wanted))
 
     def _sort(
@@ -163,7 +167,7 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
             if value is None:
                 continue
             if name in declared:
-                elements = declared[name]
+                elements = known.elements if (known := declared[name]) else None
             else:  # either choice gets the server's diagnosis, if the value can be sent that way
                 elements = "numeric" if name == "grad_output" or not could_be_attribute(value) else None
             if elements:
@@ -173,8 +177,8 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         return inputs, attributes
 
     @abc.abstractmethod
-    def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
-        """For each op, the elements of each of its inputs, and None for each of its attributes."""
+    def _declarations(self, timeout: float | None) -> Declarations:
+        """Fetched once."""
 
     @abc.abstractmethod
     def _compute(self, request: Callable[[], Request], timeout: float | None) -> Arrays:

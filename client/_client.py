@@ -3,7 +3,7 @@
 import functools
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -13,7 +13,7 @@ from ..protos.errors import Cancelled, InvalidArgument, LossdError
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.tensors import Array, Spec
 from ._arrays import as_array
-from ._calls import Calls
+from ._calls import Calls, Declarations
 from ._credentials import TLS, Credentials, File, chosen_tls, variable
 from ._exchange import Exchange, Outcome
 from ._future import CallFuture
@@ -125,7 +125,7 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
+    def _declarations(self, timeout: float | None) -> Declarations:
         return self._link.declarations(timeout)
 
     def _compute(self, request: Callable[[], Request], timeout: float | None) -> Future[Results[Array]]:
@@ -156,7 +156,7 @@ class _Blocking(ParameterCalls):
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def _declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
+    def _declarations(self, timeout: float | None) -> Declarations:
         return self._link.declarations(timeout)
 
     def _compute(self, request: Callable[[], Request], timeout: float | None) -> Results[Array]:

@@ -3,7 +3,8 @@
 import copy
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ..protos import lossd_pb2 as pb
 from ..protos.errors import DeadlineExceeded, LossdError, Overloaded, TooLarge
 from ..protos.framing import LARGE_BYTES, Fields
 from ..protos.pool import Block
-from ..protos.tensors import Array
+from ..protos.tensors import Array, Slot
 from ._arrays import copy_into, little_endian_bytes
 from ._headers import result_slots
 from ._results import Results
@@ -24,9 +25,26 @@ from ._transport import Transport
 Outcome = Results[Array] | LossdError
 
 
+def _expanded(results: Results[Any], compact: Iterable[Slot]) -> Outcome:
+    arrays = dict(results)
+    for slot in compact:
+        parts = arrays[slot.name]
+        try:
+            arrays[slot.name] = np.zeros(slot.shape, slot.dtype)
+        except MemoryError:
+            return _no_memory(slot.nbytes)
+        arrays[slot.name].reshape(-1, *parts.values.shape[1:])[parts.indices] = parts.values
+    return Results(arrays)
+
+
+def _no_memory(nbytes: int) -> TooLarge:
+    return TooLarge(f"the client has no memory for a tensor of {nbytes} bytes.")
+
+
 class Exchange:
     """`deliver` gets the outcome once, on any thread."""
 
+    _compact: tuple[Slot, ...] = ()
     _retries: Retries | None = None  # from the first failure on
     _originals: list[Array] | None = None  # the inputs, if regions hold some and the caller still does
 
@@ -69,7 +87,7 @@ class Exchange:
         try:
             return self._transport.pool.take(nbytes)[0]
         except MemoryError:
-            raise TooLarge(f"the client has no memory for a tensor of {nbytes} bytes.") from None
+            raise _no_memory(nbytes) from None
 
     def _take_region(self, nbytes: int) -> int:
         taken = self._session.take(nbytes) if self._session and "session" in self._frame else None
@@ -102,7 +120,7 @@ class Exchange:
         if not header and (frame.room or frame.HasField("error")):
             self._reply = frame.room[:] or errors.from_frame(frame.error)
             return []
-        slots, regions, awaited, results = result_slots(header), self._regions, [], {}
+        (slots, self._compact), regions, awaited, results = result_slots(header), self._regions, [], {}
         for slot, data, region in zip(slots, frame.data, frame.regions or [0] * len(slots)):
             if data or not slot.nbytes:
                 results[slot.name] = np.ndarray(slot.shape, slot.dtype, bytearray(data))
@@ -130,7 +148,7 @@ class Exchange:
         elif isinstance(reply, LossdError):
             self._retry(reply)
         elif reply is not None:
-            self._settle(reply)
+            self._settle(_expanded(reply, self._compact) if self._compact else reply)
 
     def on_lost(self, error: LossdError) -> None:
         with self._lock:

@@ -1,8 +1,11 @@
 """Headers of calls and replies. A training loop repeats them, so their encodings are remembered."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import encode_attributes
@@ -61,18 +64,18 @@ def _bad_names(*given: object) -> InvalidArgument:
 def call_request(
     method: pb.Method,
     op: str,
-    inputs: Mapping[str, Array | Handle],
+    inputs: Mapping[str, Array | Handle | Spec],
     attributes: Mapping[str, Any],
     wanted: tuple[str, ...],
 ) -> Request:
     specs: list[tuple[Any, ...]] = []
     arrays = []
     for name, each in inputs.items():
-        if isinstance(each, Handle):
-            specs.append((name, each.shape, each.dtype, each.run, each.name))
-        else:
-            specs.append((name, each.shape, each.dtype))
+        if isinstance(each, np.ndarray):
+            specs.append((name, each.shape, each.dtype, None))
             arrays.append(each)
+        else:
+            specs.append((name, each.shape, each.dtype, (each.run, each.name) if isinstance(each, Handle) else ()))
     try:
         return _encode(method, op, tuple(specs), wanted, **plain_attributes(attributes)), arrays
     except (TypeError, UnicodeError):
@@ -82,15 +85,22 @@ def call_request(
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _encode(method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any) -> bytes:
-    inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype, *_ in specs})
-    for message, (_, _, _, *resident) in zip(inputs, specs):
-        if resident:
-            message.parameter.run, message.parameter.name = resident
-    header = pb.CallHeader(method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted)
+    """Each of `specs` ends with None if the tensor is sent, with () if it is omitted, or with its run and name."""
+    inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype, _ in specs})
+    for message, (*_, place) in zip(inputs, specs):
+        message.omitted = place == ()
+        if place:
+            message.parameter.run, message.parameter.name = place
+    header = pb.CallHeader(
+        method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted, takes_compact=True
+    )
     return header.SerializeToString(deterministic=True)
 
 
 @functools.lru_cache(maxsize=1024)
-def result_slots(reply_header: bytes) -> tuple[Slot, ...]:
-    specs = decode_specs(pb.ReplyHeader.FromString(reply_header).results)
-    return tuple(Slot.of(name, spec) for name, spec in specs.items())
+def result_slots(reply_header: bytes) -> tuple[tuple[Slot, ...], ...]:
+    """The results that are sent, and the compact ones that are made of those."""
+    header = pb.ReplyHeader.FromString(reply_header)
+    return tuple(
+        tuple(itertools.starmap(Slot.of, decode_specs(each).items())) for each in (header.results, header.compact)
+    )

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -10,6 +10,7 @@ import grpc
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import Cancelled, InvalidArgument, quoted
 from ..protos.lossd_pb2_grpc import LossServiceStub
+from ._calls import Declarations
 from ._private import PrivateServer
 from ._route import Route
 from ._rpcs import Rpc
@@ -34,7 +35,7 @@ class Link:
         self.address, self.run = route.name, run
         self._timeout, self._server = timeout, server
         self._transport = Transport(route, server)
-        self._declarations: dict[str, dict[str, str | None]] = {}
+        self._declarations: Declarations = {}
         self._closed = False
 
     def transport(self) -> Transport:
@@ -48,10 +49,10 @@ class Link:
     def seconds(self, timeout: float | None) -> float:
         return self._timeout if timeout is None else checked_seconds(timeout)
 
-    def declarations(self, timeout: float | None) -> Mapping[str, Mapping[str, str | None]]:
+    def declarations(self, timeout: float | None) -> Declarations:
         if not self._declarations:
             self._declarations = {
-                op.name: {each.name: None for each in op.attributes} | {each.name: each.elements for each in op.inputs}
+                op.name: {each.name: None for each in op.attributes} | {each.name: each for each in op.inputs}
                 for op in self.ask(LossServiceStub, "ListOps", pb.ListOpsRequest(), timeout).ops
             }
         return self._declarations

@@ -76,30 +76,34 @@ class Ticket(_message.Message):
     def __init__(self, parameter: _Optional[_Union[ParameterName, _Mapping]] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., writer: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "values", "parameter")
+    __slots__ = ("dtype", "shape", "data", "values", "parameter", "omitted")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     VALUES_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     values: _containers.RepeatedScalarFieldContainer[float]
     parameter: ParameterName
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., parameter: _Optional[_Union[ParameterName, _Mapping]] = ...) -> None: ...
+    omitted: bool
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., values: _Optional[_Iterable[float]] = ..., parameter: _Optional[_Union[ParameterName, _Mapping]] = ..., omitted: _Optional[bool] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
-    __slots__ = ("name", "dtype", "shape", "parameter")
+    __slots__ = ("name", "dtype", "shape", "parameter", "omitted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    OMITTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     parameter: ParameterName
-    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., parameter: _Optional[_Union[ParameterName, _Mapping]] = ...) -> None: ...
+    omitted: bool
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., parameter: _Optional[_Union[ParameterName, _Mapping]] = ..., omitted: _Optional[bool] = ...) -> None: ...
 
 class Attribute(_message.Message):
     __slots__ = ("integer", "number", "text", "flag", "integers")
@@ -302,18 +306,20 @@ class ListOpsResponse(_message.Message):
 class OpInfo(_message.Message):
     __slots__ = ("name", "doc", "inputs", "attributes", "outputs")
     class Input(_message.Message):
-        __slots__ = ("name", "doc", "elements", "optional", "differentiable")
+        __slots__ = ("name", "doc", "elements", "optional", "differentiable", "may_be_omitted")
         NAME_FIELD_NUMBER: _ClassVar[int]
         DOC_FIELD_NUMBER: _ClassVar[int]
         ELEMENTS_FIELD_NUMBER: _ClassVar[int]
         OPTIONAL_FIELD_NUMBER: _ClassVar[int]
         DIFFERENTIABLE_FIELD_NUMBER: _ClassVar[int]
+        MAY_BE_OMITTED_FIELD_NUMBER: _ClassVar[int]
         name: str
         doc: str
         elements: str
         optional: bool
         differentiable: bool
-        def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., elements: _Optional[str] = ..., optional: _Optional[bool] = ..., differentiable: _Optional[bool] = ...) -> None: ...
+        may_be_omitted: bool
+        def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., elements: _Optional[str] = ..., optional: _Optional[bool] = ..., differentiable: _Optional[bool] = ..., may_be_omitted: _Optional[bool] = ...) -> None: ...
     class Option(_message.Message):
         __slots__ = ("name", "doc", "allowed", "default_value")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -347,7 +353,7 @@ class OpInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[OpInfo.Input, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[OpInfo.Option, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OpInfo.Output, _Mapping]]] = ...) -> None: ...
 
 class CallHeader(_message.Message):
-    __slots__ = ("method", "op", "inputs", "attributes", "wanted", "tickets")
+    __slots__ = ("method", "op", "inputs", "attributes", "wanted", "tickets", "takes_compact")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -361,19 +367,23 @@ class CallHeader(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
     TICKETS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_COMPACT_FIELD_NUMBER: _ClassVar[int]
     method: Method
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     attributes: _containers.MessageMap[str, Attribute]
     wanted: _containers.RepeatedScalarFieldContainer[str]
     tickets: _containers.RepeatedCompositeFieldContainer[Ticket]
-    def __init__(self, method: _Optional[_Union[Method, str]] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., wanted: _Optional[_Iterable[str]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ...) -> None: ...
+    takes_compact: bool
+    def __init__(self, method: _Optional[_Union[Method, str]] = ..., op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., wanted: _Optional[_Iterable[str]] = ..., tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., takes_compact: _Optional[bool] = ...) -> None: ...
 
 class ReplyHeader(_message.Message):
-    __slots__ = ("results",)
+    __slots__ = ("results", "compact")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    COMPACT_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, results: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    compact: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    def __init__(self, results: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., compact: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class CallFrame(_message.Message):
     __slots__ = ("id", "header", "data", "timeout", "session", "regions", "result_regions")

@@ -144,6 +144,7 @@ class Call(abc.ABC):
         plan = self.plan
         try:
             arrays = {slot.name: array for slot, array in zip(plan.inputs, inputs)}
+            arrays.update(plan.omitted)
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:
                 arrays[plan.inputs[index].name] = inputs[index].copy()

@@ -26,6 +26,7 @@ def _describe_input(each: Input) -> pb.OpInfo.Input:
         elements=each.elements.value,
         optional=each.optional,
         differentiable=each.differentiable,
+        may_be_omitted=not each.backward_reads,
     )
 
 

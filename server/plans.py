@@ -1,15 +1,16 @@
 """All that follows from a call's header, worked out once for the many calls that repeat it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import InvalidArgument
 from ..protos.framing import LARGE_BYTES
-from ..protos.tensors import Slot, Spec, encode_specs
+from ..protos.tensors import Array, Slot, Spec, encode_specs
 from .kernels import Backend
 from .ops import OPS
 from .ops.declaration import Program, gradient_of
@@ -31,6 +32,7 @@ class Plan:
     signature: Signature
     program: Program
     inputs: tuple[Slot, ...]  # those that are sent
+    omitted: Mapping[str, Array]  # zeros that take no memory
     results: tuple[Slot, ...]  # but for those whose size depends on values
     overwrites: tuple[int | None, ...]  # for each result, the input that it may be written over
     inline_sizes: list[int] | None  # of the inputs, if the results are small enough to go in a frame
@@ -86,13 +88,12 @@ _remembered = functools.lru_cache(maxsize=2048)(_judge)
 def _plan(signature: Signature, backend: Backend) -> Plan:
     op, residents = signature.op, signature.residents
     slots = {name: Slot.of(name, spec) for name, spec in signature.inputs.items()}
-    inputs, order = (
-        tuple(slots[name] for name in slots if name not in residents),
-        [name for name in slots if name not in residents],
-    )
+    order = [name for name in slots if name not in (*residents, *signature.omitted)]
+    inputs = tuple(slots[name] for name in order)
     returned = {} if signature.tickets else signature.results
     results = tuple(Slot.of(name, spec) for name, spec in returned.items() if None not in spec.shape)
     held_whole = frozenset(each.name for each in op.inputs if each.held_whole)
+    held_bytes = sum(slot.nbytes for slot in inputs if slot.name in held_whole)
     # Other resident inputs may be copied to the host, and their gradients are computed before they are added.
     copied_bytes = sum(slots[name].nbytes for name in (*residents, *signature.tickets) if name not in held_whole)
     wanted = signature.results.keys() - map(gradient_of, held_whole & signature.tickets.keys())
@@ -102,6 +103,7 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
         signature,
         program,
         inputs,
+        {name: np.broadcast_to(np.zeros((), slots[name].dtype), slots[name].shape) for name in signature.omitted},
         results,
         overwrites=tuple(
             order.index(op.in_place[slot.name]) if op.in_place.get(slot.name) in order else None for slot in results
@@ -111,9 +113,7 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
         checked_bytes=program.shared_bytes + sum(slot.nbytes for slot in slots.values() if slot.dtype.kind in "iu"),
         result_bytes=sum(slot.nbytes for slot in results),
         scratch_bytes=_CALL_BYTES + program.scratch_bytes + copied_bytes,
-        device_bytes=program.scratch_bytes
-        + program.shared_bytes
-        + sum(slot.nbytes for slot in inputs if slot.name in held_whole),
+        device_bytes=program.scratch_bytes + program.shared_bytes + held_bytes,
         held_whole=held_whole,
         reply_header=_reply_header(signature, results),
     )
@@ -121,4 +121,4 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
 
 def _reply_header(signature: Signature, results: tuple[Slot, ...]) -> bytes:
     named = {signature.names[slot.name]: Spec(slot.shape, slot.dtype) for slot in results}
-    return pb.ReplyHeader(results=encode_specs(named)).SerializeToString()
+    return pb.ReplyHeader(results=encode_specs(named), compact=encode_specs(signature.compact)).SerializeToString()

@@ -131,8 +131,8 @@ class LossService:
                     await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
                 header.inputs.add(name=name, dtype=info.dtype, shape=info.shape, parameter=tensor.parameter)
             else:
-                header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape)
-                tensors.append(tensor)
+                header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape, omitted=tensor.omitted)
+                tensors += [] if tensor.omitted else [tensor]
         as_values = any(tensor.values for tensor in tensors)
         call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining(), caller.peer)
         try:

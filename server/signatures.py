@@ -8,7 +8,8 @@ from typing import Any
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import decode_attribute
 from ..protos.errors import InvalidArgument, quoted
-from ..protos.tensors import FLOATS, Spec, check_limits, decode_spec
+from ..protos.framing import LARGE_BYTES
+from ..protos.tensors import FLOATS, Slot, Spec, check_limits, decode_spec
 from .ops import OPS
 from .ops.declaration import GRAD_OUTPUT, Attribute, Attributes, Op, Specs, agree, gradient_of
 
@@ -30,6 +31,8 @@ class Signature:
     names: Mapping[str, str]  # the caller's name for each result
     residents: Mapping[str, tuple[str, str]]  # for inputs that are parameters, the run and the name
     tickets: Mapping[str, pb.Ticket]  # for those among them whose gradients are added to, and not returned
+    omitted: Collection[str]  # the inputs that come without their elements
+    compact: Specs  # the results that stand as their parts, by the caller's names
 
 
 def check(header: pb.CallHeader) -> Signature:
@@ -52,16 +55,32 @@ def check(header: pb.CallHeader) -> Signature:
     names = _result_names(op, header, inputs, residents, tickets.keys(), problems)
     if "weight" in residents and attributes.get("max_norm"):
         problems.append("max_norm would rescale the table, but Forward never changes a resident one.")
+    omitted = _check_omitted(op, header, problems)
     if problems:
         raise InvalidArgument(f"{op.name}: " + "\n".join(problems))
-    specs = {**outputs, **{gradient_of(name): spec for name, spec in inputs.items()}}
+
+    offered = op.compact(inputs, attributes) if header.takes_compact else {}
+    specs, compact = {**offered, **outputs, **{gradient_of(name): spec for name, spec in inputs.items()}}, {}
     for result in [] if tickets else list(names):
-        if parts := [name for name in outputs if name.startswith(f"{result}.")]:
+        if parts := [name for name in specs if name.startswith(f"{result}.")]:
+            if parts[0] not in outputs:
+                if Slot.of(result, specs[result]).nbytes < LARGE_BYTES:
+                    continue
+                compact[names[result]] = specs[result]
             whole = names.pop(result)
             names |= {part: whole + part.removeprefix(result) for part in parts}
     for result, name in names.items():
         check_limits(f"{op.name}: the result {name}", specs[result].shape)
-    return Signature(op, inputs, attributes, {result: specs[result] for result in names}, names, residents, tickets)
+    results = {result: specs[result] for result in names}
+    return Signature(op, inputs, attributes, results, names, residents, tickets, omitted, compact)
+
+
+def _check_omitted(op: Op, header: pb.CallHeader, problems: list[str]) -> list[str]:
+    omitted = [each.name for each in header.inputs if each.omitted and not each.HasField("parameter")]
+    unread = [each.name for each in op.inputs if not each.backward_reads and header.method == pb.METHOD_BACKWARD]
+    if needed := [name for name in omitted if name not in unread]:
+        problems.append(f"{quoted(needed[0])} comes as a shape and type alone, but the call needs its elements.")
+    return omitted
 
 
 def _name_of(message: pb.TensorSpec | pb.Ticket) -> tuple[str, str]:

@@ -1,9 +1,20 @@
 """The hot loops, behind one interface for every device."""
 
-from .backend import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, Update, Window, arithmetic_type
+from .backend import (
+    CHANNELS_LAST,
+    Backend,
+    DeviceArray,
+    Launch,
+    Shared,
+    SoftmaxOptions,
+    Update,
+    Window,
+    arithmetic_type,
+)
 from .errors import DeviceLost, DeviceUnavailable, DoesNotFit
 
 __all__ = [
+    "CHANNELS_LAST",
     "Backend",
     "DeviceArray",
     "DeviceLost",

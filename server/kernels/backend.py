@@ -85,6 +85,10 @@ class Window(NamedTuple):
     dilation: tuple[int, int]
 
 
+# How to transpose the arrays of `Backend.depthwise` so that their channels are last.
+CHANNELS_LAST = {"images": (0, 3, 4, 2, 1), "filters": (1, 3, 4, 2, 0), "features": (0, 3, 4, 2, 1)}
+
+
 class Update(NamedTuple):
     """One step of any optimizer, for a value p with gradient g and the state m, v and v̂ that it has:
 
@@ -120,6 +124,7 @@ class Backend(Hashable, Protocol):
     units: int  # slices that it computes side by side, each as fast as one alone
     slice_bytes: int  # the most work in a batch or in a slice of a large request
     inline_bytes: int  # work that takes less time than handing it to another thread
+    fewest_channels_last: float  # see `depthwise`
     slice_flops: int  # the most work in a slice of matrix products
     tile_elements: int  # of a head's logits that a thread holds at a time
     tile_rows: int  # the most rows that they span
@@ -212,7 +217,8 @@ class Backend(Hashable, Protocol):
 
         `computes` names the array to write: the features, or else the gradient of the images or of the filters,
         for which `features` holds the upstream gradient. Taps that fall on padding are left out. The arrays are
-        contiguous, and all float32 or all float64.
+        real, of one type, and contiguous. With O = 1 and G of at least `fewest_channels_last`, all may instead be
+        contiguous once they are transposed by CHANNELS_LAST.
         """
 
     def factor_type(self, dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -42,7 +42,7 @@ def _interleaved(blocks: DeviceArray, block: tuple[int, ...]) -> DeviceArray:
 
 def _to_blocks(backend: Backend, options: _Options, space: DeviceArray, blocks: DeviceArray) -> None:
     target = _interleaved(blocks, options.block)
-    target[...] = padded(backend.xp, space, options.margins, space.dtype, options.value).reshape(target.shape)
+    target[...] = padded(backend, space, options.margins, space.dtype, options.value).reshape(target.shape)
 
 
 def _to_space(backend: Backend, options: _Options, space: DeviceArray, blocks: DeviceArray) -> None:
@@ -142,7 +142,15 @@ _BLOCK_SHAPE = Attribute("block_shape", "A block's size on each axis after the f
 SPACE_TO_BATCH_ND = Op(
     name="space_to_batch_nd",
     doc="Pads, cuts into blocks, and moves each offset within a block to the batch axis, at offset·N + n.",
-    inputs=(Input("input", "Shaped (N, spatial axes…, further axes…).", Elements.FLOAT, differentiable=True),),
+    inputs=(
+        Input(
+            "input",
+            "Shaped (N, spatial axes…, further axes…).",
+            Elements.FLOAT,
+            differentiable=True,
+            backward_reads=False,
+        ),
+    ),
     attributes=(
         _BLOCK_SHAPE,
         Attribute("pad_before", "The border in front of each spatial axis; none by default.", integers(0)),
@@ -157,7 +165,15 @@ SPACE_TO_BATCH_ND = Op(
 BATCH_TO_SPACE_ND = Op(
     name="batch_to_space_nd",
     doc="The inverse of space_to_batch_nd: moves offsets from the batch axis back into their blocks, and crops.",
-    inputs=(Input("input", "Shaped (N·∏block, spatial axes…, further axes…).", Elements.FLOAT, differentiable=True),),
+    inputs=(
+        Input(
+            "input",
+            "Shaped (N·∏block, spatial axes…, further axes…).",
+            Elements.FLOAT,
+            differentiable=True,
+            backward_reads=False,
+        ),
+    ),
     attributes=(
         _BLOCK_SHAPE,
         Attribute("crop_begin", "What is cut from the front of each spatial axis; nothing by default.", integers(0)),

@@ -8,7 +8,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..kernels import Backend, DeviceArray, Window
+from ..kernels import CHANNELS_LAST, Backend, DeviceArray, Window
+from .conversions import convert, converted
 from .padding import Margins, grown, interior, padded
 
 _MOST_DIRECT_OUTPUTS = 4  # of a group with one channel; with more, a matrix product is faster
@@ -54,45 +55,51 @@ class _Direct:
         self._run("filters", out.dtype, images=images, filters=out, features=features)
 
     def _run(self, computes: str, real: Any, **arrays: DeviceArray) -> None:
-        xp, out = self._backend.xp, arrays.pop(computes)
-        result = out if out.flags.c_contiguous and out.dtype == real else xp.empty(out.shape, real)
-        given = {name: xp.ascontiguousarray(array, real) for name, array in arrays.items()}
-        self._backend.depthwise(self._window, computes, **given, **{computes: result})
-        if result is not out:
-            out[...] = result
+        backend, images, (groups, outputs, *_) = self._backend, arrays["images"], arrays["filters"].shape
+        is_last = images.strides[1] == images.itemsize and outputs == 1 and groups >= backend.fewest_channels_last
+        orders = {name: axes if is_last else range(5) for name, axes in CHANNELS_LAST.items()}
+        views = {name: array.transpose(*orders[name]) for name, array in arrays.items()}
+        out = views.pop(computes)
+        dense = {name: converted(backend, view, real) for name, view in views.items()}
+        dense[computes] = out if out.flags.c_contiguous and out.dtype == real else backend.xp.empty(out.shape, real)
+        restored = {name: array.transpose(*map(orders[name].index, range(5))) for name, array in dense.items()}
+        backend.depthwise(self._window, computes, **restored)
+        if dense[computes] is not out:
+            convert(backend, dense[computes], out)
 
 
 class _ByPatches:
     """A matrix product with the (G, C·KH·KW, N·rows·W′) patches of a band of rows at a time."""
 
     def __init__(self, backend: Backend, window: Window) -> None:
+        self._backend = backend
         self._xp, self._window, self._band_bytes = backend.xp, window, PATCH_SLICES * backend.slice_bytes
         self._margins: Margins = ((0, 0), (0, 0), (0, 0), *[(each, each) for each in window.padding])
 
     def features(self, images: DeviceArray, filters: DeviceArray, out: DeviceArray) -> None:
-        whole = padded(self._xp, images, self._margins, filters.dtype)
+        whole = padded(self._backend, images, self._margins, filters.dtype)
         for patches, band in self._bands(whole, filters, out):
             product = self._xp.matmul(_matrices(filters, 2), _matrices(patches, 4))
-            band[...] = product.reshape(band.shape)
+            convert(self._backend, product.reshape(band.shape), band)
 
     def grad_filters(self, images: DeviceArray, out: DeviceArray, features: DeviceArray) -> None:
-        whole, total = padded(self._xp, images, self._margins, out.dtype), _matrices(out, 2)
+        whole, total = padded(self._backend, images, self._margins, out.dtype), _matrices(out, 2)
         total[...] = 0
         for patches, band in self._bands(whole, out, features):
-            upstream = _matrices(self._xp.ascontiguousarray(band, out.dtype), 2)
+            upstream = _matrices(converted(self._backend, band, out.dtype), 2)
             total += self._xp.matmul(upstream, _matrices(patches, 4).swapaxes(1, 2))
 
     def grad_images(self, out: DeviceArray, filters: DeviceArray, features: DeviceArray) -> None:
         whole = self._xp.zeros(grown(out.shape, self._margins), filters.dtype)
         for patches, band in self._bands(whole, filters, features):
-            upstream = _matrices(self._xp.ascontiguousarray(band, filters.dtype), 2)
+            upstream = _matrices(converted(self._backend, band, filters.dtype), 2)
             terms = self._xp.matmul(_matrices(filters, 2).swapaxes(1, 2), upstream).reshape(patches.shape)
             # Patches overlap, but no two of one tap's elements do.
             for row in range(filters.shape[3]):
                 for column in range(filters.shape[4]):
                     tap = patches[:, :, row, column]
                     tap += terms[:, :, row, column]
-        out[...] = interior(whole, self._margins)
+        convert(self._backend, interior(whole, self._margins), out)
 
     def _bands(
         self, whole: DeviceArray, filters: DeviceArray, features: DeviceArray

@@ -101,6 +101,7 @@ class Input:
     elements: Elements
     optional: bool = False
     differentiable: bool = False
+    backward_reads: bool = True  # if not, a caller may send just its shape and type, and the op gets zeros
 
     held_whole: bool = False
     """Whether only kernels read it, as a `Shared` array. A resident one then comes as an array of the device,
@@ -165,6 +166,12 @@ class Op:
 
     in_place: Mapping[str, str] = field(default_factory=dict)
     """Results that may be written over an input of the same shape and type."""
+
+    compact: Callable[[Specs, Attributes], Specs] = lambda inputs, attributes: {}
+    """The parts of gradients that are mostly zeros, for callers that can put them together.
+
+    Those are "NAME.values", and "NAME.indices" of the rows that they fill once the gradient has their row shape.
+    """
 
 
 def agree(first: Shape, second: Shape) -> bool:

@@ -6,6 +6,7 @@ from ...protos.errors import InvalidArgument
 from ...protos.tensors import Array, Shape, Spec
 from .declaration import Attributes, Specs, agree
 from .indices import element
+from .stages import count, sizes
 
 SPARSE_INDICES, SPARSE_VALUES = "grad_weight.indices", "grad_weight.values"
 
@@ -18,13 +19,23 @@ def _with_table(positions: Shape | None, inputs: Specs, attributes: Attributes, 
     if len(table.shape) != 2:
         problems.append(f"weight has shape {table.shape}, but a table needs the 2 axes (rows, width).")
         return {}
-    (rows, width), padding = table.shape, attributes.get("padding_idx")
+    rows, width = table.shape
+    padding = attributes.get("padding_idx")
     if padding is not None and rows is not None and not -rows <= padding < rows:
         problems.append(f"padding_idx is {padding}, but weight {table.shape} needs one from {-rows} to {rows - 1}.")
     results = {} if positions is None else {"output": Spec((*positions, width), table.dtype)}
     if attributes.get("sparse"):
-        results |= {SPARSE_INDICES: Spec([None], "int64"), SPARSE_VALUES: Spec([None, width], table.dtype)}
+        results |= _sparse_parts(table)
     return results
+
+
+def _sparse_parts(table: Spec) -> dict[str, Spec]:
+    return {SPARSE_INDICES: Spec([None], "int64"), SPARSE_VALUES: Spec([None, table.shape[1]], table.dtype)}
+
+
+def compact_gradient(inputs: Specs, attributes: Attributes) -> Specs:
+    """If most of the table's rows cannot have been looked up."""
+    return _sparse_parts(inputs["weight"]) if 4 * count(inputs["input"]) < sizes(inputs["weight"])[0] else {}
 
 
 def embedding_shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs:

@@ -1,5 +1,6 @@
 """embedding and embedding_bag."""
 
+import dataclasses
 import functools
 from collections.abc import Collection
 
@@ -21,7 +22,7 @@ from .declaration import (
     number,
     one_of,
 )
-from .embedding_checks import bag_shapes, embedding_shapes
+from .embedding_checks import bag_shapes, compact_gradient, embedding_shapes
 from .lookups import Lookups
 from .stages import Staged, Stages, count, running_bytes, sizes
 
@@ -55,12 +56,15 @@ _ATTRIBUTES = (
     Attribute("scale_grad_by_freq", "Divides a row's gradient by how often it is in the input.", FLAG, False),
     Attribute("sparse", "Gives the table's gradient as sorted unique `indices` and summed `values`.", FLAG, False),
 )
-_lookup = functools.partial(Op, prepare=_prepare, in_place={"grad_weight": "weight"})
+_lookup = functools.partial(Op, prepare=_prepare, in_place={"grad_weight": "weight"}, compact=compact_gradient)
 
 EMBEDDING = _lookup(
     name="embedding",
     doc="The table's row for each index.",
-    inputs=(Input("input", "Row indices of any shape.", Elements.INTEGER), _TABLE),
+    inputs=(
+        Input("input", "Row indices of any shape.", Elements.INTEGER),
+        dataclasses.replace(_TABLE, backward_reads=False),
+    ),
     attributes=_ATTRIBUTES,
     outputs=(Output("output", "Shaped like input, with a last axis of the table's width."),),
     shapes=embedding_shapes,

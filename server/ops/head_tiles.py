@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels import Backend, DeviceArray, SoftmaxOptions, arithmetic_type
+from .conversions import converted
 from .reduction import weighted
 
 FEW_ROWS = 64  # below which reading the weights takes longer than multiplying by them
@@ -56,7 +57,7 @@ class Head:
         self._real, self._factor_type = arithmetic_type(hidden), factor_type(backend, hidden, matrix.dtype)
 
     def as_factor(self, array: DeviceArray) -> DeviceArray:
-        return array.astype(self._factor_type, copy=False)
+        return converted(self._backend, array, self._factor_type)
 
     def factor_like(self, logits: DeviceArray, *, over: bool) -> DeviceArray:
         """Where to put a factor that is made from logits: over them, if that is allowed and they have its type."""

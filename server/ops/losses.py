@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ...protos.tensors import FLOATS
+from ...protos.tensors import FLOATS, Array, Spec
 from ..kernels import Backend, DeviceArray, Launch, Shared, SoftmaxOptions, arithmetic_type
 from ..task import Task
 from .declaration import (
@@ -29,10 +29,13 @@ from .loss_checks import axis_of, loss_shapes
 from .reduction import Reduction, softmax_options, weighted
 from .rows import Rows
 from .softmax import row_softmax
+from .stages import count
+
+_INDICES, _VALUES = "grad_input.indices", "grad_input.values"
 
 # The kernels' names for the tensors that are cut into slices.
 _BY_CLASS = {"input": "logits", "grad_input": "grad", "grad_target": "grad_probabilities"}
-_BY_POSITION = {name: name for name in ("sample_weight", "lse", "entropy", "argmax")}
+_BY_POSITION = {name: name for name in ("sample_weight", "lse", "entropy", "argmax")} | {_VALUES: "grad_values"}
 _UNREDUCED = {"output": "loss", GRAD_OUTPUT: GRAD_OUTPUT}
 
 
@@ -105,6 +108,16 @@ class _Task(Task):
             loss[...] = weighted(np, sample_weight, loss)
         if loss is not None and self._sums is not None:
             self._sums[index] = float(np.add.reduce(loss, None, np.float64))
+        if _INDICES in self._results:
+            self._write_indices(index, launch.reads["labels"])
+
+    def _write_indices(self, index: int, labels: Array) -> None:
+        """Where each position's label lies in the flattened input. An ignored one stands for class 0."""
+        rows, labels = self._program.rows, np.where(labels == self._program.options.ignore_index, 0, labels)
+        (first_outer, first_inner), (outers, _, inners) = rows.corner(index), labels.shape
+        outer, inner = first_outer + np.arange(outers)[:, None, None], first_inner + np.arange(inners)
+        (indices,) = rows.cut({_INDICES: self._results[_INDICES].reshape(rows.by_position)}, index).values()
+        indices[...] = (outer * rows.classes + labels) * rows.by_position[2] + inner
 
     def finish(self) -> None:
         self._reduction.finish(self._results, None if self._sums is None else sum(self._sums))
@@ -120,6 +133,7 @@ def _negative_log_likelihood(
     weight: DeviceArray | None = None,
     loss: DeviceArray | None = None,
     grad: DeviceArray | None = None,
+    grad_values: DeviceArray | None = None,
 ) -> None:
     """−w[t]·x[t], which reads one element a position and so needs no loop of the back end's."""
     xp = backend.xp
@@ -129,9 +143,17 @@ def _negative_log_likelihood(
     if loss is not None:
         picked = xp.take_along_axis(logits, labels, axis=1).astype(scale.dtype)
         loss[...] = xp.where(counted, weighted(xp, weights, -picked), 0)
+    if grad_values is not None:
+        grad_values[...] = xp.where(counted, -weights * scale, 0).astype(grad_values.dtype)
     if grad is not None:
         grad[...] = 0
         xp.put_along_axis(grad, labels, xp.where(counted, -weights * scale, 0).astype(grad.dtype), axis=1)
+
+
+def _one_number_a_position(inputs: Specs, attributes: Attributes) -> Specs:
+    positions, values = count(inputs["target"]), inputs["input"]
+    parts = {_INDICES: Spec([positions], "int64"), _VALUES: Spec([positions], values.dtype)}
+    return parts if 16 * positions <= count(values) else {}
 
 
 _WEIGHTS = (
@@ -163,6 +185,7 @@ NLL_LOSS = Op(
             "Log-probabilities shaped (C), (N, C) or (N, C, d…).",
             Elements.FLOAT,
             differentiable=True,
+            backward_reads=False,
         ),
         Input("target", "Class indices, shaped like input without its class axis.", Elements.INTEGER),
         *_WEIGHTS,
@@ -172,6 +195,7 @@ NLL_LOSS = Op(
     shapes=loss_shapes,
     prepare=functools.partial(_Program, _negative_log_likelihood),
     in_place={"grad_input": "input"},
+    compact=_one_number_a_position,
 )
 
 CROSS_ENTROPY = Op(

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...protos.tensors import Shape, Spec
 from ..kernels import Backend, DeviceArray, arithmetic_type
+from .conversions import convert, converted
 from .declaration import (
     ANY_NUMBER,
     GRAD_OUTPUT,
@@ -42,9 +43,10 @@ def interior(padded: DeviceArray, margins: Margins) -> DeviceArray:
 
 
 def pad_into(
-    xp: Any, out: DeviceArray, array: DeviceArray, margins: Margins, value: float = 0.0, mode: str = "constant"
+    backend: Backend, out: DeviceArray, array: DeviceArray, margins: Margins, value: float = 0.0, mode: str = "constant"
 ) -> None:
-    interior(out, margins)[...] = array
+    xp = backend.xp
+    convert(backend, array, interior(out, margins))
     # An axis's borders are filled across the others' whole length, so the last axis to pass a corner sets it.
     for axis, (before, after) in enumerate(margins):
         line, size = xp.moveaxis(out, axis, 0), array.shape[axis]
@@ -55,12 +57,14 @@ def pad_into(
                 line[start:stop] = line[before + _sources(xp, xp.arange(start - before, stop - before), size, mode)]
 
 
-def padded(xp: Any, array: DeviceArray, margins: Margins, dtype: np.dtype[Any], value: float = 0.0) -> DeviceArray:
+def padded(
+    backend: Backend, array: DeviceArray, margins: Margins, dtype: np.dtype[Any], value: float = 0.0
+) -> DeviceArray:
     """A contiguous array with constant borders, which is `array` itself if that will do."""
     if not any(map(any, margins)):
-        return xp.ascontiguousarray(array, dtype)
-    out = xp.empty(grown(array.shape, margins), dtype)
-    pad_into(xp, out, array, margins, value)
+        return converted(backend, array, dtype)
+    out = backend.xp.empty(grown(array.shape, margins), dtype)
+    pad_into(backend, out, array, margins, value)
     return out
 
 
@@ -72,7 +76,7 @@ def _sources(xp: Any, places: DeviceArray, size: int, mode: str) -> DeviceArray:
     return last - abs(places % (2 * last) - last)
 
 
-def _fold(xp: Any, line: DeviceArray, border: DeviceArray, mode: str) -> None:
+def _fold(backend: Backend, line: DeviceArray, border: DeviceArray, mode: str) -> None:
     """Add a border's gradient to the elements that it repeats. Both run away from the edge that they share."""
     last = len(line) - 1
     if mode == "edge" or not last:
@@ -80,7 +84,7 @@ def _fold(xp: Any, line: DeviceArray, border: DeviceArray, mode: str) -> None:
         return
     period = 2 * last
     if len(border) > period:
-        whole = padded(xp, border, margins_of([0], [-len(border) % period], border.ndim), border.dtype)
+        whole = padded(backend, border, margins_of([0], [-len(border) % period], border.ndim), border.dtype)
         border = whole.reshape(-1, period, *border.shape[1:]).sum(axis=0, dtype=np.float64)
     outward, back = border[:last], border[last:]
     line[1 : 1 + len(outward)] += outward
@@ -94,20 +98,21 @@ class _Options(NamedTuple):
 
 
 def _forward(backend: Backend, options: _Options, array: DeviceArray, out: DeviceArray) -> None:
-    pad_into(backend.xp, out, array, *options)
+    pad_into(backend, out, array, *options)
 
 
 def _backward(backend: Backend, options: _Options, array: DeviceArray, out: DeviceArray) -> None:
     xp = backend.xp
     if options.mode != "constant":
-        array = array.astype(arithmetic_type(out.dtype))
+        given, array = array, xp.empty(array.shape, arithmetic_type(out.dtype))
+        convert(backend, given, array)
         for axis, (before, after) in enumerate(options.margins):
             line, end = xp.moveaxis(array, axis, 0), before + out.shape[axis]
             if before:
-                _fold(xp, line[before:end], line[:before][::-1], options.mode)
+                _fold(backend, line[before:end], line[:before][::-1], options.mode)
             if after:
-                _fold(xp, line[before:end][::-1], line[end:], options.mode)
-    out[...] = interior(array, options.margins)
+                _fold(backend, line[before:end][::-1], line[end:], options.mode)
+    convert(backend, interior(array, options.margins), out)
 
 
 def _margins(attributes: Attributes, rank: int) -> Margins:
@@ -152,7 +157,7 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
 PAD = Op(
     name="pad",
     doc="Borders around an array, as numpy.pad makes them.",
-    inputs=(Input("input", "Any shape.", Elements.FLOAT, differentiable=True),),
+    inputs=(Input("input", "Any shape.", Elements.FLOAT, differentiable=True, backward_reads=False),),
     attributes=(
         Attribute("before", "The border in front of each axis, from the first on.", integers(0), required=True),
         Attribute("after", "The border behind each axis. What it leaves out is as in `before`.", integers(0)),

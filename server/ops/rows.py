@@ -40,11 +40,15 @@ class Rows:
         # Each running slice may be held a few times over, in a type twice as wide.
         self.scratch_bytes = 4 * self.slice_bytes * min(self.slices, backend.workers)
 
+    def corner(self, index: int) -> tuple[int, int]:
+        """A slice's first position, on the outer and the inner axis."""
+        down, right = divmod(index, len(self._inner))
+        return self._outer[down], self._inner[right]
+
     def cut(self, arrays: dict[str, Array], index: int) -> dict[str, Array]:
         """One slice of arrays that are shaped `by_class` or `by_position`."""
         if self.slices == 1:
             return arrays.copy()
-        down, right = divmod(index, len(self._inner))
-        outer, inner = self._outer[down], self._inner[right]
+        outer, inner = self.corner(index)
         window = np.s_[outer : outer + self._outer.step, :, inner : inner + self._inner.step]
         return {name: array[window] for name, array in arrays.items()}

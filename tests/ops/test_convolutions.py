@@ -42,6 +42,13 @@ def test_random_sizes_and_windows(client, rng, op, dtype):
         )
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("channels", [16, 21, 40], ids=["one vector", "a last one that overlaps", "several"])
+def test_many_channels_last(client, rng, channels, dtype):
+    for window in {"padding": 1}, {"stride": (2, 3), "padding": (0, 5), "dilation": (2, 1)}:
+        check_convolution(client, rng, "depthwise_conv2d_nhwc", (2, channels, 1, 1, 6, 5, 3, 2), dtype, **window)
+
+
 @pytest.mark.parametrize(
     ("op", "sizes"),
     [

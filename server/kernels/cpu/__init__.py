@@ -26,6 +26,7 @@ class CpuBackend:
     xp: ModuleType = np
     slice_bytes = 2 * 1024**2
     inline_bytes = 1024**2
+    fewest_channels_last = 16.0  # a vector
     slice_flops = 2**32
     tile_elements, tile_rows = 256 * 1024, 256
     factor_type = staticmethod(arithmetic_type)

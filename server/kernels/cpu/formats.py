@@ -1,12 +1,23 @@
 """The four stored float formats, and their conversion to and from the types that arithmetic uses.
 
-Numba has no 16-bit floats, so those are converted as bit patterns, which works on any CPU.
+Numba has no 16-bit floats, so those are held as bit patterns.
 """
 
 import ml_dtypes
 import numpy as np
 
-from .lanes import Lanes, cast, from_bits, inlined, minimum, to_bits, where
+from .lanes import (
+    Lanes,
+    cast,
+    converts_halves,
+    from_bits,
+    inlined,
+    minimum,
+    narrow_to_halves,
+    to_bits,
+    where,
+    widen_halves,
+)
 
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = range(4)
 FORMATS = {
@@ -49,6 +60,8 @@ def to_bfloat16(value: Lanes) -> Lanes:
 
 @inlined
 def from_float16(stored: Lanes) -> Lanes:
+    if converts_halves():
+        return widen_halves(stored)
     bits = cast(stored, np.int32)
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + _REBIAS
@@ -59,6 +72,8 @@ def from_float16(stored: Lanes) -> Lanes:
 
 @inlined
 def to_float16(value: Lanes) -> Lanes:
+    if converts_halves():
+        return narrow_to_halves(to_float32(value))
     bits = to_bits(to_float32(value))
     magnitude = bits & 0x7FFFFFFF
     size = from_bits(magnitude)

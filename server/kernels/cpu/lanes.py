@@ -27,7 +27,7 @@ _HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper
 inlined = njit(forceinline=True, **_HELPER)
 compiled = njit(**_HELPER)
 
-_INT32 = ir.IntType(32)
+_INT32, _HALVES = ir.IntType(32), ir.VectorType(ir.HalfType(), WIDTH)
 
 
 class LanesType(types.Type):
@@ -193,6 +193,24 @@ def from_bits(code: _Code, bits: Lanes) -> Lanes:
 def is_double(code: _Code, value: Lanes) -> Any:
     """A compile-time constant, so branches on it vanish."""
     return code.result_type(code.types[0].dtype == types.float64)
+
+
+@_primitive(lambda: types.boolean)
+def converts_halves(code: _Code) -> Any:
+    """Whether the CPU has the two conversions below, a compile-time constant. Without them LLVM could not link."""
+    triple, model, features = code.context.codegen().magic_tuple()
+    has_them = triple.startswith(("aarch64", "arm64")) or "+f16c" in features or model in ("x86-64-v3", "x86-64-v4")
+    return code.result_type(has_them)
+
+
+@_primitive(lambda bits: LanesType(types.float32))
+def widen_halves(code: _Code, bits: Lanes) -> Lanes:
+    return code.builder.fpext(code.builder.bitcast(bits, _HALVES), code.result_type)
+
+
+@_primitive(lambda value: LanesType(types.int16))
+def narrow_to_halves(code: _Code, value: Lanes) -> Lanes:
+    return code.builder.bitcast(code.builder.fptrunc(value, _HALVES), code.result_type)
 
 
 @_primitive(lambda mask, yes, no: _common(yes, no))

@@ -1,6 +1,7 @@
 """The CUDA back end: CuPy arrays, and kernels in `.cu` files. Making one compiles the kernels or loads them."""
 
 import functools
+import math
 import queue
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -30,6 +31,7 @@ class CudaBackend:
 
     # Python spends a few tenths of a millisecond on a slice, which must stay near its time on the bus.
     slice_bytes = 8 * 1024**2
+    fewest_channels_last = math.inf
     units = 1  # its threads only overlap copies with kernels
     inline_bytes = 0  # the event loop never waits for the device
     # Products over this many rows and 16,384 classes are bound by the tensor cores, and not by their float32
