@@ -1,0 +1,73 @@
+"""Imports run one way, as docs/architecture.md describes."""
+
+import ast
+import importlib.util
+from pathlib import Path
+
+import pytest
+from support.servers import run_python
+
+ROOT = Path(__file__).parents[1]
+
+TASKS = ["protos", "server.kernels", "server.task"]
+SCHEDULING = [*TASKS, "server.policy", "server.batches"]
+BELOW_HANDLERS = [
+    *SCHEDULING,
+    "server.scheduler",
+    "server.ops",
+    "server.admission",
+    "server.plans",
+    "server.signatures",
+]
+
+# What each part may import from lossd, beside itself.
+ALLOWED = {
+    "protos": [],
+    "client": ["protos"],
+    "server": ["protos"],
+    "server.kernels": [],
+    "server.task": TASKS,
+    "server.ops": TASKS,
+    "server.policy": ["server.task"],
+    "server.batches": TASKS,
+    "server.scheduler": SCHEDULING,
+    "server.parameters": BELOW_HANDLERS,
+}
+
+
+def files_of(part):
+    path = ROOT.joinpath(*part.split("."))
+    return sorted(path.rglob("*.py")) if path.is_dir() else [path.with_suffix(".py")]
+
+
+def imports(file):
+    """The full name of all that a file imports, inside functions too."""
+    package = ".".join(["lossd", *file.relative_to(ROOT).parent.parts])
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{each.name}" for each in node.names)
+
+
+def imports_of(part, *packages):
+    """Those from within these packages, each with its file."""
+    prefixes = tuple(f"{package}." for package in packages)
+    return {(file, name) for file in files_of(part) for name in imports(file) if f"{name}.".startswith(prefixes)}
+
+
+@pytest.mark.parametrize("part", ALLOWED)
+def test_a_part_imports_only_those_below_it(part):
+    allowed = [f"lossd.{each}" for each in (part, *ALLOWED[part])]
+    assert imports_of(part, "lossd") - imports_of(part, *allowed) == set()
+
+
+def test_kernels_know_nothing_of_protobuf():
+    assert imports_of("server.kernels", "google", "grpc") == set()
+
+
+def test_the_sdk_loads_no_heavy_library():
+    loaded = run_python("import sys, lossd.client; print(*sys.modules)").split()
+    assert "lossd.client" in loaded
+    assert not {"numba", "cupy", "torch"} & set(loaded)
