@@ -1,8 +1,7 @@
 """The CPU's depthwise convolution: see `Backend.depthwise`.
 
 A tap meets a rectangle of features and an equal one of pixels. The three directions walk the same
-rectangles a row at a time, and differ in which of the three factors they add to. Vectors run along a row,
-or along the channels if those are last in memory.
+rectangles a row at a time, and differ in which of the three factors they add to.
 """
 
 from typing import Any
@@ -11,8 +10,9 @@ import numpy as np
 from numba import njit, types
 from numpy.typing import NDArray
 
-from ..backend import CHANNELS_LAST, Window
+from ..backend import Window
 from . import tiles
+from .depthwise_last import depthwise_channels_last
 from .lanes import WIDTH, Lanes, Pointer, cast, first, fma, inlined, lane_numbers, load, load_strided, store, where
 
 _DIRECTIONS = "features", "images", "filters"
@@ -101,56 +101,9 @@ def _depthwise(
                 w[tap] += first(tiles.sum_across(sums, tiles.run_at(0, WIDTH)))
 
 
-@inlined
-def _add_products(target: Pointer, at: int, a: Pointer, a_at: int, b: Pointer, b_at: int, count: int) -> None:
-    """For WIDTH or more elements. The last vector is as in `_add_scaled`."""
-    last = count - WIDTH
-    end = fma(load(a, a_at + last), load(b, b_at + last), load(target, at + last))
-    for k in range(0, last, WIDTH):
-        store(target, at + k, fma(load(a, a_at + k), load(b, b_at + k), load(target, at + k)))
-    store(target, at + last, end)
-
-
-@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
-def _channels_last(
-    direction: int,
-    images: NDArray[Any],
-    filters: NDArray[Any],
-    features: NDArray[Any],
-    stride: tuple[int, int],
-    padding: tuple[int, int],
-    dilation: tuple[int, int],
-) -> None:
-    """As `_depthwise`, on arrays that are transposed by CHANNELS_LAST."""
-    count, rows, columns, _, channels = features.shape
-    (height, width), (tap_rows, tap_columns) = images.shape[1:3], filters.shape[1:3]
-    x, w, y = tiles.elements_of(images), tiles.elements_of(filters), tiles.elements_of(features)
-    row_sums = np.zeros(channels, filters.dtype)
-    sums = tiles.elements_of(row_sums)
-    for image, row, i, j in np.ndindex(count, rows, tap_rows, tap_columns):
-        down, right = row * stride[0] + i * dilation[0] - padding[0], j * dilation[1] - padding[1]
-        if not 0 <= down < height:
-            continue
-        tap, (left, end) = (i * tap_columns + j) * channels, _reach(right, stride[1], width, columns)
-        for column in range(left, end):
-            feature = ((image * rows + row) * columns + column) * channels
-            pixel = ((image * height + down) * width + column * stride[1] + right) * channels
-            if direction == _FEATURES:
-                _add_products(y, feature, x, pixel, w, tap, channels)
-            elif direction == _IMAGES:
-                _add_products(x, pixel, y, feature, w, tap, channels)
-            else:
-                _add_products(sums, 0, y, feature, x, pixel, channels)
-        if direction > _IMAGES:
-            for channel in range(channels):
-                w[tap + channel] += row_sums[channel]
-                row_sums[channel] = 0
-
-
 def depthwise(window: Window, computes: str, **arrays: NDArray[Any]) -> None:
+    if not all(array.flags.c_contiguous for array in arrays.values()):
+        depthwise_channels_last(window, computes, **arrays)
+        return
     arrays[computes][...] = 0
-    if all(array.flags.c_contiguous for array in arrays.values()):
-        kernel, ordered = _depthwise, [arrays[name] for name in CHANNELS_LAST]
-    else:
-        kernel, ordered = _channels_last, [arrays[name].transpose(axes) for name, axes in CHANNELS_LAST.items()]
-    kernel(_DIRECTIONS.index(computes), *ordered, *window)
+    _depthwise(_DIRECTIONS.index(computes), arrays["images"], arrays["filters"], arrays["features"], *window)
