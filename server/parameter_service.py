@@ -107,9 +107,8 @@ async def _step(residents: Residents, request: messages.StepRequest, context: Co
 
 
 async def _save(residents: Residents, request: messages.SaveRequest, context: Context) -> messages.SaveResponse:
-    return messages.SaveResponse(
-        parameters=_described(await residents.checkpoints.save(request.run, request.checkpoint))
-    )
+    saved = await residents.checkpoints.save(request.run, request.checkpoint)
+    return messages.SaveResponse(parameters=_described(saved))
 
 
 async def _load(residents: Residents, request: messages.LoadRequest, context: Context) -> messages.LoadResponse:

@@ -86,10 +86,8 @@ _remembered = functools.lru_cache(maxsize=2048)(_judge)
 def _plan(signature: Signature, backend: Backend) -> Plan:
     op, residents = signature.op, signature.residents
     slots = {name: Slot.of(name, spec) for name, spec in signature.inputs.items()}
-    inputs, order = (
-        tuple(slots[name] for name in slots if name not in residents),
-        [name for name in slots if name not in residents],
-    )
+    order = [name for name in slots if name not in residents]
+    inputs = tuple(slots[name] for name in order)
     returned = {} if signature.tickets else signature.results
     results = tuple(Slot.of(name, spec) for name, spec in returned.items() if None not in spec.shape)
     held_whole = frozenset(each.name for each in op.inputs if each.held_whole)

@@ -35,17 +35,13 @@ async def open_residents(
 ) -> AsyncIterator[Residents]:
     """A named server saves its parameters after the block, unless that failed or the device is no longer sound."""
     gauges = {
-        "resident_bytes": (
-            "Memory that parameters take, with gradients and optimizer state.",
-            lambda: store.budget.resident,
-        ),
+        "resident_bytes": ("Memory that parameters take, with gradients and optimizer state.", store.nbytes),
         "resident_parameters": ("Parameters that the server holds.", store.count),
     }
     metrics.watch(gauges, {})
     with _for_the_operator():
-        folder = settings.state_dir or platformdirs.user_state_path("lossd") / escaped(
-            "name", settings.name or "default"
-        )
+        name = escaped("name", settings.name or "default")
+    folder = settings.state_dir or platformdirs.user_state_path("lossd") / name
     with contextlib.closing(Checkpoints(store, folder)) as checkpoints:
         with _for_the_operator():
             await load_common(store, settings.load)

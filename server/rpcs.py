@@ -1,6 +1,7 @@
 """What the handlers of both services do alike: parse a request, and count, log and report how it ended."""
 
 import contextlib
+import traceback
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias, TypeVar
 
@@ -8,7 +9,7 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from ..protos import errors
-from ..protos.errors import InvalidArgument, LossdError
+from ..protos.errors import Cancelled, InvalidArgument, LossdError
 from .batches import as_failure
 from .callers import new_request_id
 from .logs import log_request
@@ -25,6 +26,13 @@ def parse(kind: type[Request], message: bytes) -> Request:
         raise InvalidArgument(f"the request is not a valid {kind.__name__}.") from None
 
 
+def _clear_frames(error: BaseException | None) -> None:
+    """gRPC keeps an RPC's exception in a reference cycle, where its frames would keep a deleted parameter alive."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+
+
 class Reporter:
     """For RPCs that are not a `Call`, which reports itself."""
 
@@ -35,8 +43,12 @@ class Reporter:
     async def reporting(self, rpc: str, context: Context, op: str = "none") -> AsyncIterator[None]:
         try:
             yield
-        except Exception as error:
-            await self.refuse(rpc, op, as_failure(error), context)
+        except BaseException as error:
+            _clear_frames(error)
+            if not isinstance(error, Exception):
+                raise
+            has_left = isinstance(error, grpc.aio.InternalError)  # how gRPC says that a write has no reader
+            await self.refuse(rpc, op, Cancelled("the caller has left.") if has_left else as_failure(error), context)
         self._metrics.count(rpc, op, None)
 
     async def refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:

@@ -10,7 +10,7 @@ from typing import IO
 from urllib.parse import quote
 
 from ...protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
-from .files import Reader, save
+from .files import Entry, Reader, save
 from .parameter import Name, Parameter
 from .store import Store
 
@@ -62,16 +62,10 @@ class Checkpoints:
         self._claim()
         if not path.exists():
             raise NotFound(f"the run {quoted(run)} has no checkpoint {quoted(checkpoint)} on this server.")
-        reader = Reader(path, label)
-        reader.entries = [
-            entry._replace(run=run) for entry in reader.entries
-        ]  # the file may be a copy of another run's
-        replaced = [store.own[name] for entry in reader.entries if (name := Name(run, entry.name)) in store.own]
-        # The old parameters serve until the new are whole, unless only one of the two sets fits.
-        if 0 < reader.nbytes() - store.budget.room <= sum(each.nbytes for each in replaced):
-            while replaced:
-                store.remove(replaced.pop().name)
-        parameters = await reader.read(store)
+        with Reader(path, label) as reader:
+            reader.entries = [entry._replace(run=run) for entry in reader.entries]  # it may be another run's copy
+            _make_way(store, [Name(run, entry.name) for entry in reader.entries], reader.nbytes())
+            parameters = await reader.read(store)
         store.add(parameters)
         return parameters
 
@@ -82,7 +76,8 @@ class Checkpoints:
     async def restore_all(self) -> None:
         self._claim()
         if (path := self._folder / _OF_THE_SERVER).exists():
-            self._store.add(await Reader(path, str(path)).read(self._store))
+            with Reader(path, str(path)) as reader:
+                self._store.add(await reader.read(self._store))
             _log.info("restored %d parameters from %s", len(self._store.own), path)
 
     def _path(self, run: str, checkpoint: str) -> Path:
@@ -114,14 +109,27 @@ class Checkpoints:
         self._lock = lock
 
 
+def _make_way(store: Store, names: Sequence[Name], nbytes: int) -> None:
+    """Parameters serve until those that replace them are whole, unless only one of the two sets fits."""
+    if 0 < nbytes - store.budget.room <= sum(map(store.cost_of, set(names))):
+        for name in names:
+            store.remove(name)
+
+
+def _files_of(path: Path) -> list[Path]:
+    """A folder stands for the shards in it."""
+    if not (files := sorted(path.glob("*.safetensors")) if path.is_dir() else [path]):
+        raise StorageError(f"the folder {path} holds no .safetensors file.")
+    return files
+
+
 async def load_common(store: Store, paths: Sequence[Path]) -> None:
     """Frozen tensors for every run, from files of any origin."""
-    for path in paths:
-        reader = Reader(path, str(path))
-        reader.entries = [
-            entry._replace(run="", state={}, trainable=False, algorithm="", steps=0) for entry in reader.entries
-        ]
-        for parameter in await reader.read(store):
+    for path in [file for each in paths for file in _files_of(each)]:
+        with Reader(path, str(path)) as reader:
+            reader.entries = [Entry("", entry.name, entry.value) for entry in reader.entries]
+            parameters = await reader.read(store)
+        for parameter in parameters:
             if store.common.setdefault(parameter.name.name, parameter) is not parameter:
                 raise StorageError(f"{path} holds {parameter.name}, which is loaded already.")
-        _log.info("loaded %d tensors from %s", len(reader.entries), path)
+        _log.info("loaded %d tensors from %s", len(parameters), path)

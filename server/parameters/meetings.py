@@ -111,9 +111,8 @@ class Meetings:
         try:
             await asyncio.wait([meeting.outcome], timeout=patience if patience > 0 else None)
             if not meeting.work and not meeting.outcome.done():
-                raise _missing(
-                    kind, parameters[0], patience, [n for n in range(world_size) if n not in meeting.present]
-                )
+                absent = [each for each in range(world_size) if each not in meeting.present]
+                raise _missing(kind, parameters[0], patience, absent)
             outcome: Result | LossdError = await asyncio.shield(meeting.outcome)
         finally:
             meeting.present -= Counter([rank])  # so that no step is taken behind the back of a rank that gave up

@@ -38,6 +38,9 @@ class Store:
     def count(self) -> int:
         return len(self.own) + len(self.common)
 
+    def nbytes(self) -> int:
+        return self.budget.resident
+
     def look_up(self, name: Name) -> Parameter | None:
         return self.own.get(name) or self.common.get(name.name)
 
@@ -45,6 +48,10 @@ class Store:
         if parameter := self.look_up(name):
             return parameter
         raise NotFound(f"{name} is not on this server. It may have been deleted, or the server may have restarted.")
+
+    def cost_of(self, name: Name) -> int:
+        """What `remove` would give back to the budget."""
+        return _OBJECT_BYTES + self.own[name].nbytes if name in self.own else 0
 
     def of_run(self, run: str) -> list[Parameter]:
         return [parameter for name, parameter in self.own.items() if name.run == run]
@@ -73,9 +80,9 @@ class Store:
 
     def remove(self, name: Name) -> bool:
         """Calls that are using it keep its arrays until they end."""
+        self.budget.resident -= self.cost_of(name)
         if gone := self.own.pop(name, None):
             gone.is_gone = True
-            self.budget.resident -= _OBJECT_BYTES + gone.nbytes
         return gone is not None
 
     def set_state(self, parameter: Parameter, state: dict[str, DeviceArray], *, paid_for: int = 0) -> None:

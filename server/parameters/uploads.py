@@ -1,5 +1,6 @@
 """Put: a parameter from a caller's bytes or from a distribution."""
 
+import asyncio
 import math
 import secrets
 from collections.abc import AsyncIterator
@@ -11,7 +12,7 @@ from ...protos import parameters_pb2 as messages
 from ...protos.errors import AlreadyExists, InvalidArgument, quoted
 from ...protos.tensors import FLOATS, Slot, Spec, decode_spec
 from ..kernels import Launch, arithmetic_type
-from ..ops.stages import Stage
+from ..ops.stages import Stage, in_waves
 from .parameter import Name, Parameter
 from .storage import Storage, assignment
 from .store import Store, bytes_of, check_name
@@ -30,7 +31,9 @@ async def put(store: Store, request: messages.PutRequest, data: AsyncIterator[by
     with store.room(nbytes, f"{name}, with its gradient," if request.trainable else str(name)):
         parameter = await store.blank(name, stored, trainable=request.trainable, upload=request.upload)
         if request.HasField("distribution"):
-            await store.storage.run(_drawing(parameter, request.distribution))
+            drawing = _drawing(parameter, request.distribution)
+            for wave in in_waves(store.storage.backend, drawing, lambda *_: None):  # so that it ends with its caller
+                await store.storage.run(wave)
         else:
             await _receive(store.storage, parameter, sent, data)
         existing = await _existing(store, name, stored, request)  # another upload may have ended first
@@ -81,10 +84,15 @@ async def _existing(store: Store, name: Name, spec: Spec, request: messages.PutR
         found, wanted = ("trainable" if each else "frozen" for each in (parameter.gradient, request.trainable))
         raise AlreadyExists(f"{name} exists as a {found} {parameter.spec}, but the call is for a {wanted} {spec}.")
     if request.if_exists == messages.IF_EXISTS_TAKE_OVER and parameter.gradient:
-        with await holding(shared=[parameter.weights], exclusive=[parameter.adding]):
-            parameter.incarnation, parameter.upload = secrets.randbits(64), request.upload
-            await end_round(store.storage, [parameter])
+        await asyncio.shield(_take_over(store.storage, parameter, request.upload))
     return parameter
+
+
+async def _take_over(storage: Storage, parameter: Parameter, upload: int) -> None:
+    """Must not be cut short, or the next job could add to a gradient that is still being cleared."""
+    with await holding(exclusive=[parameter.adding]):
+        await end_round(storage, [parameter])
+        parameter.incarnation, parameter.upload = secrets.randbits(64), upload
 
 
 async def _receive(storage: Storage, parameter: Parameter, sent: Slot, data: AsyncIterator[bytes]) -> None:
