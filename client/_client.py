@@ -1,6 +1,5 @@
 """The client in its blocking and non-blocking forms, and `connect`."""
 
-import functools
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +11,9 @@ from ..protos.addresses import unix_path
 from ..protos.errors import Cancelled, InvalidArgument, LossdError
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.tensors import Array, Spec
-from ._arrays import as_array
 from ._calls import Calls
 from ._credentials import TLS, Credentials, File, chosen_tls, variable
+from ._errands import start_errand
 from ._exchange import Exchange, Outcome
 from ._future import CallFuture
 from ._headers import Request
@@ -58,9 +57,8 @@ def connect(
         address = variable("LOSSD_ADDRESS")
     if address is None:
         server = PrivateServer()
-        return Client(
-            Link(Route([server.address], Credentials(), patience=0), run, timeout, server)
-        )  # none restarts it
+        route = Route([server.address], Credentials(), patience=0)  # since none restarts it
+        return Client(Link(route, run, timeout, server))
     try:
         addresses = split_addresses(address)
         credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
@@ -70,35 +68,11 @@ def connect(
     return Client(Link(route, run, timeout))
 
 
-def _snapshot(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_snapshot(each) for each in value]
-    return as_array("a tensor", value, "numeric").copy() if hasattr(value, "__dlpack__") else value
-
-
 def _on_a_thread(
     call: Callable[Concatenate[ParameterCalls, Arguments], Result],
 ) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
-    """The non-blocking form of a call on parameters. These are few and long, and cannot be cancelled."""
-
     def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
-        future: CallFuture[Result] = CallFuture()
-        future.set_running_or_notify_cancel()
-        blocking = functools.partial(
-            call,
-            _Blocking(futures._link),
-            *map(_snapshot, arguments),
-            **{name: _snapshot(value) for name, value in keywords.items()},
-        )
-
-        def run() -> None:
-            try:
-                future.set_result(blocking())
-            except Exception as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, name="lossd-call", daemon=True).start()
-        return future
+        return start_errand(call, [_Blocking(futures._link), *arguments], keywords)
 
     start.__doc__ = call.__doc__
     return start
@@ -107,7 +81,8 @@ def _on_a_thread(
 class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
     """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns.
 
-    The first call that names an op waits for the server's list of ops.
+    The first call that names an op waits for the server's list of ops. Calls that train one handle run in the order
+    in which they were made. No call on parameters can be cancelled.
     """
 
     put = _on_a_thread(ParameterCalls.put)

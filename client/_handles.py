@@ -1,14 +1,15 @@
 """What stands for a tensor that is not in this process: a resident one, or one that the server will draw."""
 
-import itertools
+import operator
 import secrets
 from collections.abc import Iterable
+from typing import Any
 
 from numpy.typing import DTypeLike
 
 from ..protos import lossd_pb2 as pb
 from ..protos import parameters_pb2 as messages
-from ..protos.errors import Conflict
+from ..protos.errors import Conflict, InvalidArgument, quoted
 from ..protos.tensors import Spec, dtype_of
 
 
@@ -23,7 +24,7 @@ class Handle:
         self.run, self.name = info.parameter.run, info.parameter.name
         self.shape, self.dtype, self.trainable = tuple(info.shape), dtype_of(info.dtype), info.trainable
         self.rank, self.world_size = rank, world_size
-        self._writer, self._sequence = secrets.randbits(64), itertools.count(1)
+        self._writer = secrets.randbits(64)
         self.follow(info)
 
     def __repr__(self) -> str:
@@ -34,6 +35,9 @@ class Handle:
         """Move on to the round that the server is in."""
         self._incarnation, self._round, self.steps, self.nbytes = info.incarnation, info.round, info.steps, info.bytes
         self.is_in_doubt = False
+
+    def is_in_step_with(self, other: "Handle") -> bool:
+        return (self._incarnation, self._round) == (other._incarnation, other._round)
 
     def ticket(self, *, to_drop: bool = False) -> pb.Ticket:
         if self.is_in_doubt and not to_drop:
@@ -48,33 +52,58 @@ class Handle:
             rank=self.rank,
             world_size=self.world_size,
             writer=self._writer,
-            sequence=next(self._sequence),
+            sequence=secrets.randbits(64),  # a count would repeat in a copy of the handle, or after a fork
         )
+
+
+def checked_number(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise InvalidArgument(f"{name} must be a number; got {quoted(value)}.")
+    return float(value)
 
 
 class Drawn:
     """Random elements that depend on the seed and the shape alone."""
 
     def __init__(
-        self, shape: Iterable[int], dtype: DTypeLike, kind: str, center: float, spread: float, seed: int
+        self, shape: int | Iterable[int], dtype: DTypeLike, kind: str, center: float, spread: float, seed: int
     ) -> None:
-        self.spec = Spec(shape, dtype)
-        self.distribution = messages.Distribution(kind=kind, center=center, spread=spread, seed=seed % 2**64)
+        if type(dtype).__module__ == "torch":
+            dtype = str(dtype).removeprefix("torch.")
+        if not hasattr(seed, "__index__"):
+            raise InvalidArgument(f"seed must be an integer; got {quoted(seed)}.")
+        self.spec = Spec(shape if isinstance(shape, Iterable) else [shape], dtype)
+        self.distribution = messages.Distribution(
+            kind=kind, center=center, spread=spread, seed=operator.index(seed) % 2**64
+        )
 
 
 class Normal(Drawn):
     """A tensor for `put` that the server draws from a normal distribution."""
 
     def __init__(
-        self, shape: Iterable[int], mean: float = 0.0, std: float = 1.0, *, seed: int = 0, dtype: DTypeLike = "float32"
+        self,
+        shape: int | Iterable[int],
+        mean: float = 0.0,
+        std: float = 1.0,
+        *,
+        seed: int = 0,
+        dtype: DTypeLike = "float32",
     ) -> None:
-        super().__init__(shape, dtype, "normal", mean, std, seed)
+        super().__init__(shape, dtype, "normal", checked_number("mean", mean), checked_number("std", std), seed)
 
 
 class Uniform(Drawn):
     """A tensor for `put` that the server draws evenly from `low` to `high`."""
 
     def __init__(
-        self, shape: Iterable[int], low: float = 0.0, high: float = 1.0, *, seed: int = 0, dtype: DTypeLike = "float32"
+        self,
+        shape: int | Iterable[int],
+        low: float = 0.0,
+        high: float = 1.0,
+        *,
+        seed: int = 0,
+        dtype: DTypeLike = "float32",
     ) -> None:
+        low, high = checked_number("low", low), checked_number("high", high)
         super().__init__(shape, dtype, "uniform", (low + high) / 2, (high - low) / 2, seed)

@@ -1,6 +1,9 @@
 """The calls that keep tensors on the server, train them there and save them."""
 
 import abc
+import contextlib
+import math
+import operator
 import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -13,8 +16,9 @@ from ..protos.parameters_pb2_grpc import ParameterServiceStub
 from ..protos.tensors import Array, Spec, encode_specs
 from ._arrays import as_array
 from ._calls import Calls, Names, Tensor
-from ._handles import Drawn, Handle
-from ._headers import plain_attributes
+from ._errands import wait_for_errands
+from ._handles import Drawn, Handle, checked_number
+from ._headers import names, plain_attributes
 from ._link import Link
 from ._results import Results
 from ._transfers import Progress, download, upload
@@ -54,7 +58,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         """
         if (choice := _IF_EXISTS.get(str(exists).lower())) is None:
             raise InvalidArgument(f"exists is {quoted(exists)}, but must be one of {', '.join(map(repr, _IF_EXISTS))}.")
-        _check_rank(0, world_size)
+        place = _checked_place(0, world_size)
         first = messages.PutRequest(
             parameter=self._name(name), trainable=bool(trainable), if_exists=choice, upload=secrets.randbits(64)
         )
@@ -67,20 +71,18 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         (encoded,) = encode_specs({name: spec})
         first.dtype, first.shape[:] = encoded.dtype, encoded.shape
         rpc = self._link.rpc_to_one(ParameterServiceStub, timeout, large=True)
-        return Handle(rpc.run(lambda stub, **options: upload(stub, first, array, progress, **options)), 0, world_size)
+        return Handle(rpc.run(lambda stub, **options: upload(stub, first, array, progress, **options)), *place)
 
     def attach(self, name: str, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Handle:
         """A handle to a parameter that is on the server already."""
-        _check_rank(rank, world_size)
+        place = _checked_place(rank, world_size)
         request = messages.ListRequest(run=self._link.run, name=self._name(name).name)
-        return Handle(self._link.ask(ParameterServiceStub, "List", request, timeout).parameters[0], rank, world_size)
+        return Handle(self._link.ask(ParameterServiceStub, "List", request, timeout).parameters[0], *place)
 
     def get(self, parameter: str | Handle, *, progress: Progress = True, timeout: float | None = None) -> Array:
         """A copy of a parameter."""
-        request, rpc = (
-            messages.GetRequest(parameter=self._name(parameter)),
-            self._link.rpc(ParameterServiceStub, timeout, large=True),
-        )
+        request = messages.GetRequest(parameter=self._name(parameter))
+        rpc = self._link.rpc(ParameterServiceStub, timeout, large=True)
         return rpc.run(lambda stub, **options: download(stub, request, progress, **options))
 
     def list_parameters(self, *, timeout: float | None = None) -> dict[str, Handle]:
@@ -99,19 +101,16 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         `gradients` names the inputs to add to: by default all that are trainable.
         """
         trainable = {name: each for name, each in arguments.items() if isinstance(each, Handle) and each.trainable}
-        wanted = [gradients] if isinstance(gradients, str) else list(gradients) or list(trainable)
+        wanted = list(names(gradients) or trainable)
         if not wanted or not trainable.keys() >= set(wanted):
             raise InvalidArgument(
                 f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "
                 f"it was asked for {wanted}."
             )
         handles = list(dict.fromkeys(trainable[name] for name in wanted))
-        header, arrays = self._op_request(
-            pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, wanted, timeout
-        )
-        header = (
-            header + pb.CallHeader(tickets=[handle.ticket() for handle in handles]).SerializeToString()
-        )  # which merges
+        arguments["grad_output"] = grad_output
+        header, arrays = self._op_request(pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
+        header += pb.CallHeader(tickets=_tickets(handles)).SerializeToString()  # messages that are joined merge
         try:
             self._compute(lambda: (header, arrays), timeout)
         except (InvalidArgument, TooLarge, Conflict, NotFound):
@@ -123,7 +122,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
 
     def sync(self, parameters: Handles, *, timeout: float | None = None) -> list[float]:
         """Wait for every rank, and give the squared norm of each gradient: inf or NaN unless all of it is finite."""
-        request = messages.SyncRequest(tickets=[handle.ticket() for handle in _listed(parameters)])
+        request = messages.SyncRequest(tickets=_tickets(_listed(parameters)))
         return list(self._meet("Sync", request, timeout).squared_norms)
 
     def step(
@@ -142,6 +141,8 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         gives each parameter an algorithm or options of its own.
         """
         own = parameters if isinstance(parameters, Mapping) else {handle: {} for handle in _listed(parameters)}
+        if not all(isinstance(each, Mapping) for each in own.values()):
+            raise InvalidArgument("each parameter's own options must be a mapping, such as {'algorithm': 'adam'}.")
         rules = [_rule(**{"algorithm": algorithm, **options, **each}) for each in own.values()]
         self._decide(_listed(own), rules, timeout)
 
@@ -151,19 +152,13 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
 
     def save(self, checkpoint: str, *, timeout: float | None = None) -> None:
         """Write the run's parameters and their optimizer state to the server's state folder, whole or not at all."""
-        self._tell(
-            "Save", messages.SaveRequest(run=self._link.run, checkpoint=checked_name("checkpoint", checkpoint)), timeout
-        )
+        request = messages.SaveRequest(run=self._link.run, checkpoint=checked_name("checkpoint", checkpoint))
+        self._tell("Save", request, timeout)
 
     def load(self, checkpoint: str, *, timeout: float | None = None) -> dict[str, Handle]:
         """Replace the parameters that a checkpoint holds. Older handles to them can read but not train."""
-        return _by_name(
-            self._tell(
-                "Load",
-                messages.LoadRequest(run=self._link.run, checkpoint=checked_name("checkpoint", checkpoint)),
-                timeout,
-            )
-        )
+        request = messages.LoadRequest(run=self._link.run, checkpoint=checked_name("checkpoint", checkpoint))
+        return _by_name(self._tell("Load", request, timeout))
 
     def _name(self, parameter: str | Handle) -> pb.ParameterName:
         if isinstance(parameter, Handle):
@@ -183,7 +178,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         return self._link.rpc_to_one(ParameterServiceStub, timeout).run(attempt)
 
     def _decide(self, handles: list[Handle], rules: list[messages.Rule], timeout: float | None) -> None:
-        request = messages.StepRequest(tickets=[handle.ticket(to_drop=not rules) for handle in handles], rules=rules)
+        request = messages.StepRequest(tickets=_tickets(handles, to_drop=not rules), rules=rules)
         for handle, info in zip(handles, self._meet("Step", request, timeout).parameters):
             handle.follow(info)
 
@@ -194,11 +189,18 @@ def checked_name(what: str, name: object) -> str:
     return name
 
 
-def _check_rank(rank: int, world_size: int) -> None:
-    if not (isinstance(rank, int) and isinstance(world_size, int) and 0 <= rank < world_size < 2**32):
-        raise InvalidArgument(
-            f"rank is {quoted(rank)} and world_size {quoted(world_size)}, but they need 0 <= rank < world_size."
-        )
+def _checked_place(rank: int, world_size: int) -> tuple[int, int]:
+    with contextlib.suppress(TypeError):
+        if 0 <= operator.index(rank) < operator.index(world_size) < 2**32:
+            return int(rank), int(world_size)
+    raise InvalidArgument(
+        f"rank is {quoted(rank)} and world_size {quoted(world_size)}, but must be integers with 0 <= rank < world_size."
+    )
+
+
+def _tickets(handles: list[Handle], *, to_drop: bool = False) -> list[pb.Ticket]:
+    wait_for_errands(handles)
+    return [handle.ticket(to_drop=to_drop) for handle in handles]
 
 
 def _listed(parameters: Handles) -> list[Handle]:
@@ -213,13 +215,18 @@ def _by_name(reply: Any) -> dict[str, Handle]:
 
 
 def _rule(
-    algorithm: object, scale: float = 1.0, restart: bool = False, betas: Any = None, **options: Any
+    algorithm: object, scale: float | None = None, restart: bool = False, betas: Any = None, **options: Any
 ) -> messages.Rule:
     if betas is not None:
-        options["beta1"], options["beta2"] = betas
+        try:
+            options["beta1"], options["beta2"] = betas
+        except (TypeError, ValueError):
+            raise InvalidArgument(f"betas must be a pair of numbers; got {quoted(betas)}.") from None
+    # As in PyTorch, a tensor of any shape will do for a number if it has one element.
+    options |= {name: each.item() for name, each in options.items() if math.prod(getattr(each, "shape", [0])) == 1}
     return messages.Rule(
-        algorithm=str(algorithm),
+        algorithm=str(getattr(algorithm, "__name__", algorithm)),
         options=encode_attributes(plain_attributes(options)),
-        scale=float(scale),
+        scale=None if scale is None else checked_number("scale", scale),
         restart=bool(restart),
     )

@@ -35,15 +35,28 @@ def _reporting(progress: Progress, name: str, total: int) -> Iterator[Callable[[
 
 
 def upload(stub: Any, first: messages.PutRequest, array: Array | None, progress: Progress, **options: Any) -> Any:
+    failures: list[Exception] = []  # of `progress`, which runs on gRPC's thread
+
     def requests() -> Iterator[messages.PutRequest]:
         yield first
         done = 0
         for chunk in chunks_of([array] if array is not None and array.size else []):
+            try:
+                report(done := done + len(chunk))
+            except Exception as error:
+                failures.append(error)
+                return  # short of its last bytes, so the server keeps none
             yield messages.PutRequest(data=chunk.tobytes())
-            report(done := done + len(chunk))
 
     with _reporting(progress, first.parameter.name, 0 if array is None else array.nbytes) as report:
-        return stub.Put(requests(), **options).info
+        call = stub.Put.future(requests(), **options)
+        try:
+            call.exception()
+        finally:
+            call.cancel()  # or after a KeyboardInterrupt that thread would go on
+    if failures:
+        raise failures.pop()
+    return call.result().info
 
 
 def download(stub: Any, request: messages.GetRequest, progress: Progress, **options: Any) -> Array:

@@ -1,0 +1,79 @@
+"""Non-blocking calls on parameters. They are few and long, so each gets a thread."""
+
+import array
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ..protos.errors import InvalidArgument
+from ._arrays import as_array
+from ._future import CallFuture
+from ._handles import Handle
+from ._timers import DeliveryThread
+
+Result = TypeVar("Result")
+
+
+class _Errand(threading.Thread):
+    pass
+
+
+_last: weakref.WeakKeyDictionary[Handle, _Errand] = weakref.WeakKeyDictionary()
+
+
+def start_errand(call: Callable[..., Result], arguments: Iterable[Any], keywords: Mapping[str, Any]) -> Future[Result]:
+    """It cannot be cancelled. Calls on one trainable handle run in the order in which they were made."""
+    future: CallFuture[Result] = CallFuture()
+    future.set_running_or_notify_cancel()
+    try:
+        arguments, keywords = _snapshot(arguments), _snapshot(keywords)
+    except InvalidArgument as error:
+        future.set_exception(error)
+        return future
+    handles = list(_trainable([arguments, keywords]))
+    earlier = [_last[handle] for handle in handles if handle in _last]
+
+    def run() -> None:
+        for errand in earlier:
+            errand.join()
+        try:
+            future.set_result(call(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+
+    errand = _Errand(target=run, name="lossd-call", daemon=True)
+    errand.start()
+    _last.update(dict.fromkeys(handles, errand))
+    return future
+
+
+def wait_for_errands(handles: Iterable[Handle]) -> None:
+    """So that a blocking call takes its place in that order. A future's callback cannot: they may be waiting for it."""
+    if not isinstance(threading.current_thread(), _Errand | DeliveryThread):
+        for errand in filter(None, map(_last.get, handles)):
+            errand.join()
+
+
+def _snapshot(value: Any) -> Any:
+    """What the caller can no longer change."""
+    if isinstance(value, str | bytes | range | np.generic):
+        return value
+    if isinstance(value, array.array | memoryview) or hasattr(value, "__dlpack__") or hasattr(value, "__array__"):
+        return as_array("a tensor", value, "numeric").copy()
+    if isinstance(value, Mapping):
+        return {key: _snapshot(each) for key, each in value.items()}
+    return list(map(_snapshot, value)) if isinstance(value, Iterable) else value
+
+
+def _trainable(snapshot: Any) -> Iterator[Handle]:
+    if isinstance(snapshot, Handle) and snapshot.trainable:
+        yield snapshot
+    elif isinstance(snapshot, dict):
+        yield from _trainable([*snapshot, *snapshot.values()])
+    elif isinstance(snapshot, list):
+        for each in snapshot:
+            yield from _trainable(each)
