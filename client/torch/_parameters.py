@@ -1,12 +1,12 @@
 """A parameter that lives on the server."""
 
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from ...protos.errors import InvalidArgument, LossdError
+from ...protos.errors import InvalidArgument, LossdError, NotFound, quoted
 from .._client import Client
 from .._handles import Drawn, Handle
 from ._clients import default_client
@@ -36,13 +36,19 @@ class Parameter:
         self.name, self.client = name, client or default_client()
         self._rank, self._world_size = 0, 1
         if distributed.is_available() and distributed.is_initialized():
-            self._rank, self._world_size = (
-                distributed.get_rank(process_group),
-                distributed.get_world_size(process_group),
-            )
+            self._rank = distributed.get_rank(process_group)
+            self._world_size = distributed.get_world_size(process_group)
         if initial is not None:
             self._create(initial, requires_grad is not False, exists, process_group)
-        self.attach()
+        elif str(exists).lower() not in ("error", "attach"):
+            raise InvalidArgument(f"exists={quoted(exists)} needs an initial value for the parameter {name!r}.")
+        try:
+            self.handle = self._find()
+        except NotFound as error:
+            if initial is None or not self._rank:
+                raise
+            raise NotFound(f"{error} Rank 0 has just put it: do all ranks connect to one address and run?") from None
+        self.has_gradient = False  # from this rank, in this round
         self.requires_grad = self.handle.trainable if requires_grad is None else requires_grad
         if self.requires_grad and not self.handle.trainable:
             raise InvalidArgument(f"the parameter {name!r} is frozen on the server, so it needs requires_grad=False.")
@@ -61,8 +67,11 @@ class Parameter:
 
     def attach(self) -> None:
         """Follow the parameter that now has this name, as after `Client.load`."""
-        self.handle: Handle = self.client.attach(self.name, rank=self._rank, world_size=self._world_size)
-        self.has_gradient = False  # from this rank, in this round
+        if not (found := self._find()).is_in_step_with(self.handle):
+            self.handle, self.has_gradient = found, False
+
+    def _find(self) -> Handle:
+        return self.client.attach(self.name, rank=self._rank, world_size=self._world_size)
 
     @property
     def shape(self) -> torch.Size:
@@ -76,6 +85,12 @@ class Parameter:
         if self.handle.trainable:
             raise TypeError(f"the parameter {self.name!r} trains on the server, so a copy needs a name of its own.")
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"the parameter {self.name!r} lives on a server, so it cannot be pickled. "
+            "Save the module's state_dict(), and the parameter with Client.save."
+        )
 
     def __repr__(self) -> str:
         return f"Parameter({self.handle!r})"

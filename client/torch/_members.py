@@ -1,0 +1,151 @@
+"""An optimizer's remote parameters: how PyTorch's tools see their gradients, and how their round ends."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...protos.errors import Conflict, InvalidArgument
+from .._client import Client
+from .._handles import Handle
+from ._autograd import eager
+from ._parameters import Parameter
+
+Group = dict[str, Any]
+
+
+class _StandIn(Tensor):
+    """Stands for a remote parameter in `param_groups`. Its `grad` is the norm of the remote gradient.
+
+    That is all that GradScaler and clipping need: they find an overflow in it, and by scaling it in place they
+    tell the step how to scale the remote gradient.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    measure: Callable[[], Tensor | None]
+
+    @property
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        return self.measure()
+
+
+@dataclass(eq=False)
+class _Member:
+    parameter: Parameter
+    group: Group
+    settings: list[str]  # the group's keys that the server needs
+    steps: int = 0  # that the optimizer knows of
+    norm: float = 0.0  # of the gradient, as measured
+    scaled_norm: Tensor | None = None  # from then until the round ends
+
+    def rule(self, scale: float) -> Group:
+        if self.scaled_norm is not None and 0 < self.norm < math.inf:
+            scale *= float(self.scaled_norm) / self.norm
+        return {name: self.group[name] for name in ("algorithm", *self.settings)} | {"scale": scale}
+
+
+class Members:
+    """With several ranks, all of them measure, step and drop gradients together."""
+
+    def __init__(self, *, restart: bool) -> None:
+        self._members: list[_Member] = []
+        self._restart = restart
+        self._others_may_have_added = False
+
+    def __iter__(self) -> Iterator[Parameter]:
+        return (member.parameter for member in self._members)
+
+    def add(self, parameters: list[Parameter], group: Group, settings: list[str]) -> list[Tensor]:
+        """Returns their stand-ins."""
+        known = list(self)
+        for each in parameters:
+            if each in known or (known and each.client is not known[0].client):
+                raise InvalidArgument(f"{each.name!r} is given twice, or has another client than the others.")
+            known.append(each)
+        self._members += (members := [_Member(each, group, settings) for each in parameters])
+        return list(map(self._stand_in, members))
+
+    def _stand_in(self, member: _Member) -> Tensor:
+        def measure() -> Tensor | None:
+            if self._has_gradient():
+                self.measure()
+            return member.scaled_norm
+
+        stand_in = Tensor._make_subclass(_StandIn, torch.zeros(1, dtype=torch.float64, device="cpu"))
+        stand_in.measure = measure
+        return stand_in
+
+    def note_backward(self, local: Tensor) -> None:
+        """Other ranks are in a backward pass too, and may add to a remote gradient where this one does not."""
+        self._others_may_have_added = True
+
+    @eager
+    def measure(self) -> None:
+        if self._members and self._members[-1].scaled_norm is None:
+            for member, square in zip(self._members, self._client().sync(self._handles())):
+                member.norm = math.sqrt(square)
+                member.scaled_norm = torch.tensor([member.norm], dtype=torch.float64, device="cpu")
+
+    @eager
+    def drop_gradients(self) -> None:
+        if self._members and self._has_gradient():
+            self._client().skip(self._handles())
+        self._end_round()
+
+    @eager
+    def step(self, scale: float) -> None:
+        if not self._restart:
+            self._check_steps(self.steps().values(), "this optimizer")
+        if rules := {member.parameter.handle: member.rule(scale) for member in self._members}:
+            self._client().step(rules, restart=self._restart)
+        self._end_round()
+        self._adopt_steps()
+
+    def steps(self) -> dict[str, int]:
+        return {member.parameter.name: member.steps for member in self._members}
+
+    def resume(self, steps: Iterable[int]) -> None:
+        before = self._handles()
+        for parameter in self:
+            parameter.attach()
+        if self._handles() != before:  # some were loaded, so what was measured is gone
+            self._forget_round()
+        self._check_steps(steps, "the local state")
+        self._adopt_steps()
+
+    def _client(self) -> Client:
+        return self._members[0].parameter.client
+
+    def _handles(self) -> list[Handle]:
+        return [parameter.handle for parameter in self]
+
+    def _has_gradient(self) -> bool:
+        return self._others_may_have_added or any(
+            member.parameter.has_gradient or member.scaled_norm is not None for member in self._members
+        )
+
+    def _end_round(self) -> None:
+        self._forget_round()
+        for parameter in self:
+            parameter.has_gradient = False
+
+    def _forget_round(self) -> None:
+        self._others_may_have_added = False
+        for member in self._members:
+            member.scaled_norm = None
+
+    def _check_steps(self, expected: Iterable[int], whose: str) -> None:
+        for parameter, steps in zip(self, expected):
+            if (found := parameter.handle.steps) != steps:
+                raise Conflict(
+                    f"the parameter {parameter.name!r} is at step {found} on the server, but {whose} is at "
+                    f"step {steps}. Load both from one checkpoint, or make the optimizer with restart=True."
+                )
+
+    def _adopt_steps(self) -> None:
+        self._restart = False
+        for member in self._members:
+            member.steps = member.parameter.handle.steps
