@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.torch import save_file
 from support.emulator import gpu_server
 from support.gates import GatedServer
 from support.oracle import normal, refusal
@@ -124,6 +124,15 @@ def test_a_damaged_or_newer_checkpoint_is_refused_and_changes_nothing(client, de
     assert client.get("t").tolist() == [3]
 
 
+def test_a_checkpoint_that_fits_only_in_place_of_its_parameters_loads(tmp_path, rng):
+    array = normal(rng, (3, 2**20), "float32")
+    with Server("--state-dir", tmp_path, "--memory-limit", "20MiB") as server, connect(server.address) as client:
+        client.put("t", array)
+        client.save("last")
+        np.testing.assert_array_equal(client.get(client.load("last")["t"]), array)
+        assert server.metric("lossd_resident_bytes") == array.nbytes + 4096
+
+
 def test_a_checkpoint_of_version_1_opens(client, device_server, run):
     """It holds a frozen tensor, and a table of ones after one Adam step at lr=0.5 with a gradient of 2 in row 1."""
     (device_server.folder / f"run-{run}").mkdir(parents=True)
@@ -192,13 +201,15 @@ def test_a_named_server_keeps_its_parameters_and_its_folder(tmp_path):
 
 
 def test_every_run_reads_the_files_that_a_server_loads(tmp_path, rng):
+    """A folder of shards, of which one is quantised."""
     head = normal(rng, (9, 4), "bfloat16")
-    save_file({"lm_head.weight": head}, tmp_path / "model.safetensors", {"format": "pt"})
-    with (
-        Server("--load", tmp_path / "model.safetensors", "--load", FIXTURE) as server,
-        connect(server.address, run="any") as client,
-    ):
-        assert list(client.list_parameters()) == ["class weights", "lm_head.weight", "table"]
+    tensors = {"lm_head.weight": torch.tensor(head.astype("float32")).bfloat16()}
+    save_file(tensors | {"layer": torch.ones(3).to(torch.float8_e4m3fn)}, tmp_path / "model-1.safetensors")
+    save_file({"mask": torch.tensor(True)}, tmp_path / "model-2.safetensors", {"format": "pt"})
+    (tmp_path / "config.json").write_text("{}")
+    with Server("--load", tmp_path, "--load", FIXTURE) as server, connect(server.address, run="any") as client:
+        assert "lacks the type F8_E4M3" in server.log()
+        assert list(client.list_parameters()) == ["class weights", "lm_head.weight", "mask", "table"]
         handle = client.attach("lm_head.weight")
         np.testing.assert_array_equal(client.forward("embedding", input=range(9), weight=handle).output, head)
         with pytest.raises(AlreadyExists):

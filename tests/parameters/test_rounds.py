@@ -1,5 +1,7 @@
 """Faults in a round of training."""
 
+import copy
+
 import numpy as np
 import pytest
 from support.gates import GatedServer
@@ -93,6 +95,36 @@ def test_a_job_can_take_over_from_one_that_ended_in_mid_step(client):
     assert client.get(second)[:, 0].tolist() == [0, -1, 0]
 
 
+def test_a_copy_of_a_handle_adds_to_the_gradient_too(client):
+    table = new_table(client)
+    for each in copy.deepcopy(table), table:  # as a forked child has
+        add_ones(client, each)
+    assert client.sync(table) == [8]
+
+
+def test_calls_on_one_handle_keep_their_order_without_waiting(client):
+    table, futures = new_table(client), []
+    for _ in range(5):
+        futures.append(client.futures.accumulate("embedding", np.ones((1, 2)), input=[0], weight=table))
+        futures.append(client.futures.step((each for each in [table]), "sgd", lr=1))
+    futures.append(client.futures.accumulate("embedding", np.ones((1, 2)), input=[0], weight=table))
+    client.step(table, "sgd", lr=1)
+    assert not any(future.exception() for future in futures)
+    assert client.get(table)[0].tolist() == [-6, -6]
+
+
+def test_ranks_and_options_may_be_numpys(client):
+    new_table(client, world_size=np.int32(1))
+    table = client.attach("table", rank=np.int64(0), world_size=np.uint8(1))
+    add_ones(client, table)
+    assert "must be integers" in refusal(client.attach, "table", rank=0.0)
+    assert "betas must be a pair" in refusal(client.step, table, "adam", betas=0.9)
+    assert "scale must be a number" in refusal(client.step, table, "adam", scale="half")
+    assert "must be a mapping" in refusal(client.step, {table: "adam"})
+    client.step(table, "Adam", lr=np.array([0.5]), betas=np.array([0.8, 0.9]), amsgrad=np.True_, scale=None)
+    np.testing.assert_allclose(client.get(table)[0], -0.5)
+
+
 def test_a_refused_call_leaves_the_round_as_it_was(client):
     table, frozen = new_table(client), client.put("frozen", np.zeros((3, 2)))
     add_ones(client, table)
@@ -143,6 +175,14 @@ def test_a_write_without_an_answer_cannot_be_stepped_on(gated):
             client.step(table, "sgd")
         client.skip(table)
         assert client.sync(table) == [0]
+
+
+def test_a_take_over_whose_caller_leaves_is_finished(gated):
+    with connect(gated.address, run="take over") as client:
+        add_ones(client, new_table(client))
+        with gated.busy(), pytest.raises(DeadlineExceeded):
+            new_table(client, exists="take_over", timeout=0.3)
+        eventually(lambda: not client.futures.sync(client.attach("table")).exception(), seconds=5)
 
 
 def test_optimizer_state_that_does_not_fit_changes_nothing(gated):

@@ -1,9 +1,11 @@
 """Putting, getting and using resident tensors."""
 
+from array import array as python_array
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from support.oracle import FLOATS, assert_close, normal, refusal
 from support.wire import array_of, open_channel, tensor
 
@@ -119,6 +121,14 @@ def test_the_server_draws_a_table_from_a_seed(client):
     assert (even.min(), even.mean(), even.max()) == pytest.approx((-1, 1, 3), abs=0.01)
 
 
+def test_a_distribution_takes_numpys_and_pytorchs_values(client):
+    plain = client.put("t", Normal([5], std=0.5, seed=-3, dtype="bfloat16"))
+    other = client.put("u", Normal(np.int64(5), std=torch.tensor(0.5), seed=np.int64(-3), dtype=torch.bfloat16))
+    np.testing.assert_array_equal(client.get(other), client.get(plain), strict=True)
+    assert "high must be a number" in refusal(Uniform, 5, high="1")
+    assert "seed must be an integer" in refusal(Normal, 5, seed=1.5)
+
+
 def test_a_handle_works_wherever_a_tensor_does(client, rng):
     hidden, target = normal(rng, (6, 4)), rng.integers(9, size=6)
     calls = {
@@ -151,10 +161,11 @@ def test_a_resident_table_refuses_max_norm(client):
     assert "never changes a resident one" in refusal(client.forward, "embedding", input=[0], weight=table, max_norm=1)
 
 
-def test_futures_copy_what_they_are_given(client):
-    array = np.ones(2**20, "float32")
-    future = client.futures.put("t", array)
-    array[:] = 0
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, list, lambda values: python_array("f", values)])
+def test_futures_copy_what_they_are_given(client, kind):
+    row = kind([1.0] * 1000)
+    future = client.futures.put("t", (row, row))
+    row[-1] = 0
     assert client.futures.get(future.result()).result().all()
     assert isinstance(client.futures.get("missing").exception(), NotFound)
 

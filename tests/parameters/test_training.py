@@ -31,8 +31,9 @@ def test_float32_follows_too(client):
 
 RANK = """
 import sys, torch, torch.distributed as distributed
+import lossd.client.torch as remote
 from support.training import OPTIMIZERS, STEPS, Model
-from lossd.client import connect
+from lossd.client import NotFound, connect
 
 address, store, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
 torch.set_num_threads(1)
@@ -45,19 +46,47 @@ for name, optimizer in OPTIMIZERS.items():
         close(ours.train(range(STEPS), [rank]), theirs.train(range(STEPS), [0, 1]))
         close(ours.values(), theirs.values())
         print(name)
+
+with connect(address, run="ddp with an idle rank", timeout=60) as client:
+    table, scaler = remote.Parameter("table", torch.ones(1, 1), client=client), torch.amp.GradScaler("cpu")
+    body = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    optimizer = remote.Optimizer(torch.optim.SGD(body.parameters(), lr=1), table)
+
+    def backward(factor):
+        looked_up = 0 if rank else factor * remote.embedding(torch.tensor(0), table)
+        scaler.scale((body(torch.ones(1)) + looked_up).sum()).backward()
+
+    backward(5)
+    optimizer.zero_grad()
+    for factor in 1e38, 3:
+        with body.no_sync():
+            backward(factor)
+        backward(factor)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert (table.get().item(), scaler.get_scale()) == (-2, 2**15)
+
+with connect(address, run=f"ddp rank {rank}") as client:
+    try:
+        remote.Parameter("table", torch.ones(1), client=client)
+        assert not rank
+    except NotFound as error:
+        assert "do all ranks connect to one address" in str(error)
+print("end")
 distributed.barrier()
 distributed.destroy_process_group()
 """
 
 
 def test_two_ddp_ranks_equal_one_process_with_both_batches(tcp_server):
-    """Some of rank 1's batches are empty."""
+    """Some of rank 1's batches are empty, and in the end it touches no remote parameter at all."""
     arguments = RANK, tcp_server.address, free_address()
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     with running_python(*arguments, 0, env=env) as first, running_python(*arguments, 1, env=env) as second:
         for process in first, second:
             output, errors = process.communicate(timeout=150)
-            assert output.splitlines() == list(OPTIMIZERS), errors
+            assert output.splitlines() == [*OPTIMIZERS, "end"], errors
 
 
 @pytest.mark.parametrize("where", ["remote", "local"])
