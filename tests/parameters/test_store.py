@@ -164,7 +164,7 @@ def test_a_resident_table_refuses_max_norm(client):
 @pytest.mark.parametrize("kind", [np.array, torch.tensor, list, lambda values: python_array("f", values)])
 def test_futures_copy_what_they_are_given(client, kind):
     row = kind([1.0] * 1000)
-    future = client.futures.put("t", (row, row))
+    future = client.futures.put("t", row)
     row[-1] = 0
     assert client.futures.get(future.result()).result().all()
     assert isinstance(client.futures.get("missing").exception(), NotFound)
