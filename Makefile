@@ -7,7 +7,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos $(addprefix lo
 	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 
-.PHONY: demo test test-huge lint stubs bench
+.PHONY: demo test test-huge test-deploy lint lint-protos stubs bench
 
 demo: .venv/base
 	$(BIN)/lossd demo
@@ -18,8 +18,13 @@ test: .venv/test
 test-huge: .venv/test
 	$(BIN)/pytest -m huge
 
+# For root on Debian, with micromamba on the PATH.
+test-deploy: .venv/test
+	deploy/install-check-tools
+	$(BIN)/pytest -m deploy
+
 # mypy finds a package by its folder's name, hence the link.
-lint: .venv/dev
+lint: .venv/dev .venv/test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(IN_TMP) ln -s $(CURDIR) $$tmp/lossd; cd $$tmp; \
@@ -49,6 +54,10 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 .venv/test .venv/dev: .venv/%: .venv/base
 	$(PIP) --editable '.[$*]'
 	touch $@
+
+# Any other script in benchmarks/, as in `make bench-sweep`.
+bench-%: .venv/test
+	$(BIN)/python benchmarks/$*.py $(ARGS)
 
 .venv/triton: .venv/base
 	$(TRITON_PEER)/setup-triton .venv/triton-server
