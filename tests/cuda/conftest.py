@@ -6,7 +6,7 @@ from support.launches import cuda_backend
 @pytest.fixture
 def stand_in():
     yield emulator.cupy
-    emulator.device.set_fault(None)
+    emulator.device.reset()
 
 
 @pytest.fixture

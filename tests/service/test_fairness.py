@@ -63,16 +63,16 @@ def test_a_caller_that_never_reads_is_not_read_from(tcp_server):
         for start in range(0, 200_000, 1000):
             yield pb.StreamRequest(frames=[{"id": start + index} for index in range(1000)]).SerializeToString()
 
-    before = refused()
+    before, logged = refused(), len(tcp_server.log())
     with open_channel(tcp_server.address, ("grpc.http2.bdp_probe", 0)) as channel:
         rpc = channel.stream_stream("/lossd.v1.LossService/Stream")(messages())
         with connect(tcp_server.address) as client:
-            eventually(lambda: refused() > before)
+            eventually(lambda: "unknown op" in tcp_server.log()[logged:])
             for _ in range(300):  # the server reads one of the flood's messages for each, as long as it does
                 assert_works(client, SMALL)
         rpc.cancel()
     tcp_server.wait_until_idle()
-    assert refused() - before < 20_000
+    assert 0 < refused() - before < 20_000
 
 
 def test_a_message_with_too_many_calls_is_refused(stream):

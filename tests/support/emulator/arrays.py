@@ -35,6 +35,7 @@ _FUNCTIONS = [
     "zeros(shape, dtype=float)",
 ]
 _METHODS = [
+    "any(self, axis=None)",
     "astype(self, dtype, *, copy=True)",
     "copy(self)",
     "max(self, axis=None)",

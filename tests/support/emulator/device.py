@@ -32,8 +32,16 @@ class OutOfMemoryError(MemoryError):
         super().__init__(f"Out of memory allocating {size:,} bytes ({total:,} of {limit:,} are taken).")
 
 
+def reset():
+    """A fresh device, without the arrays whose guards a planted bug has broken."""
+    set_fault(None)
+    for each in list(_live):
+        if not each.is_intact():
+            _live.discard(each)
+
+
 def set_fault(reason):
-    """Like a real fault it shows at the next call, and at every one after it. None is a fresh device."""
+    """Like a real fault it shows at the next call, and at every one after it."""
     global _fault
     _fault = reason
 
