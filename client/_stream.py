@@ -23,6 +23,9 @@ _METHOD = "/lossd.v1.LossService/Stream"
 # gRPC balances streams, not the calls in them, and a draining server waits for its streams to end.
 _LIFETIME_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+# A message costs several times what a small call does, so while the server has others to work on, a call waits
+# this long for each of them in case more follow. A call that is alone never waits.
+_LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 10e-6, 300e-6
 
 
 class Receiver(Protocol):
@@ -90,6 +93,8 @@ class Stream:
             with contextlib.suppress(queue.Empty):
                 if not outbox:
                     self._unpack(self._outgoing.get(timeout=self._patience()), outbox, cancels)
+                    if len(self._calls) > 1:
+                        time.sleep(min(len(self._calls) * _LINGER_SECONDS, _LONGEST_LINGER_SECONDS))
                 for _ in range(self._outgoing.qsize()):
                     self._unpack(self._outgoing.get(), outbox, cancels)
             if cancels:

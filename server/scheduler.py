@@ -38,6 +38,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._dispatch_due = self._closed = False
+        self._last_source = 0
         self._threads = [threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)]
         for thread in self._threads:
             thread.start()
@@ -55,6 +56,12 @@ class Scheduler:
         if not self._dispatch_due:
             self._dispatch_due = True
             self._loop.call_soon(self._dispatch)
+
+    def hurry(self, source: object) -> None:
+        """Dispatch what a source has just submitted, unless others are submitting too and may share its batch."""
+        if self._last_source == id(source):
+            self._dispatch()
+        self._last_source = id(source)
 
     async def run(self, task: Task) -> None:
         """For the server's own work, which has no deadline and goes on if this is cancelled."""
@@ -80,6 +87,8 @@ class Scheduler:
             thread.join()
 
     def _dispatch(self) -> None:
+        if not self._dispatch_due:
+            return
         self._dispatch_due = False
         with self._lock:
             tiny = self._queue.small_cost <= self._backend.inline_bytes

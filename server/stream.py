@@ -152,6 +152,7 @@ class Stream:
             while (message := await self._context.read()) is not grpc.aio.EOF:
                 self._receive(message)
                 del message
+                self._engine.scheduler.hurry(self)  # before the next read is set up, which takes a while
                 while len(self._calls) > _MOST_UNSENT_REPLIES and len(self._outbox) > _MOST_UNSENT_REPLIES:
                     self._wrote.clear()
                     await self._wrote.wait()
