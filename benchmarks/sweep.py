@@ -71,8 +71,8 @@ def contenders():
         )
 
 
-def draw_work(client, name, rng, nbytes, dtype):
-    draw = Draw(rng, int(nbytes), dtype)
+def draw_work(client, name, rng, nbytes, dtype, times=1):
+    draw = Draw(rng, int(nbytes), dtype, times)
     work = WORKLOADS[name][0](draw)
     output = client.infer_shape(work.op, **work.inputs, **work.attributes).output
     return work, np.ones(output.shape) if "reduction" in work.attributes else draw.normal(*output.shape)

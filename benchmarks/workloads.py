@@ -19,9 +19,10 @@ class Work(NamedTuple):
 
 
 class Draw:
-    """Makes the tensors of a call whose largest has about `nbytes`."""
+    """Makes the tensors of a call whose largest has about `nbytes`, or `times` as many rows as that."""
 
-    def __init__(self, rng, nbytes, dtype):
+    def __init__(self, rng, nbytes, dtype, times=1):
+        self.times = times
         self.rng, self.dtype, self.elements = rng, dtype, nbytes // np.dtype(dtype).itemsize
 
     def between(self, least, most):
@@ -29,7 +30,7 @@ class Draw:
 
     def filled(self, *others):
         """The size of the axis that gives a tensor with these others its number of elements."""
-        return math.ceil(self.elements / math.prod(others))
+        return self.times * math.ceil(self.elements / math.prod(others))
 
     def normal(self, *shape, scale=1.0):
         return (scale * self.rng.standard_normal(shape, np.float32)).astype(self.dtype)

@@ -24,6 +24,16 @@ from ._transport import Transport
 
 Outcome = Results[Array] | LossdError
 
+# The room that a session's server has asked for with each header. To offer it unasked saves a round trip.
+_rooms: dict[tuple[bytes, bytes], list[int]] = {}
+_MOST_ROOMS = 1024
+
+
+def _remember_room(frame: Fields, room: list[int]) -> None:
+    if len(_rooms) >= _MOST_ROOMS:
+        _rooms.clear()
+    _rooms[frame["session"], frame["header"]] = room
+
 
 def _expanded(results: Results[Any], compact: Iterable[Slot]) -> Outcome:
     arrays = dict(results)
@@ -82,6 +92,8 @@ class Exchange:
         self._frame["data"] = data
         if self._regions:
             self._frame["regions"], self._originals = regions, None if copy else arrays
+        if session and (room := _rooms.get((session.token, self._frame["header"]))):
+            self._offer_room(room)
 
     def _allocate(self, nbytes: int) -> Array:
         try:
@@ -142,6 +154,7 @@ class Exchange:
         with self._lock:
             reply, self._reply, self._sent = self._reply, None, None
             if isinstance(reply, list) and not self._done:
+                _remember_room(self._frame, reply)
                 self._offer_room(reply)
         if isinstance(reply, list):
             self._send()
