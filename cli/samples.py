@@ -3,7 +3,6 @@
 import http.client
 import itertools
 import math
-import socket
 import urllib.request
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,6 +12,7 @@ from typing import Self
 from prometheus_client.parser import text_string_to_metric_families
 
 from ..protos.addresses import host_and_port
+from ..protos.lookup import servers_behind
 
 _TIMEOUT_SECONDS = 5.0
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -92,11 +92,7 @@ def replicas_behind(address: str) -> list[str]:
     """Each address that a name has, so that one reading and the next come from the same server."""
     if not (parts := host_and_port(address)):
         raise NoMetrics(address, "it is not HOST:PORT")
-    host, port = parts
     try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as error:
+        return servers_behind(*parts)
+    except OSError as error:
         raise NoMetrics(address, error) from None
-    # A server that has an address in each family must count once.
-    version_4 = {f"{where[0]}:{port}" for family, *_, where in found if family == socket.AF_INET}
-    return sorted(version_4 or {f"[{where[0]}]:{port}" for *_, where in found})

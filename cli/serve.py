@@ -82,7 +82,7 @@ def serve(
         int | None,
         _option(
             "memory-limit",
-            "What calls in flight may hold.",
+            "What calls in flight and resident parameters may hold.",
             parser=_size,
             metavar="SIZE",
             show_default="half the memory",
@@ -112,7 +112,12 @@ def serve(
     ] = Settings.connection_seconds,
     load: Annotated[
         list[Path] | None,
-        _option("load", "A safetensors file whose tensors every run can read. May be repeated.", metavar="FILE"),
+        _option(
+            "load",
+            "A safetensors file, or a folder of them, whose tensors every run can read. "
+            "Those in FP8 or another type that lossd lacks are skipped. May be repeated.",
+            metavar="PATH",
+        ),
     ] = None,
     name: Annotated[
         str | None, _option("name", "Makes the server save its parameters when it stops, and restore them at start.")

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
 import typer
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
@@ -87,9 +86,8 @@ def _ask(address: str, run: str, problems: list[str]) -> tuple[str, list[Report]
     health = "UNREACHABLE"
     try:
         with connect(address, run=run, timeout=_TIMEOUT_SECONDS, patience=0) as client:
-            reply = client._link.ask(health_pb2_grpc.HealthStub, "Check", health_pb2.HealthCheckRequest(), None)
-            health = reply.ServingStatus.Name(reply.status)
-            if reply.status == reply.SERVING:
+            health = "SERVING" if client.is_serving() else "NOT_SERVING"
+            if health == "SERVING":
                 return health, [_describe_parameter(each) for each in client.list_parameters().values()]
             problems.append(f"lossd at {address} is warming up or draining.")
     except LossdError as error:

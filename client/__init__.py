@@ -22,6 +22,7 @@ from ..protos.tensors import Spec
 from ._client import Client, connect
 from ._credentials import TLS
 from ._handles import Handle, Normal, Uniform
+from ._parameters import Checkpoint
 from ._private import PrivateServer
 from ._results import Results
 
@@ -29,6 +30,7 @@ __all__ = [
     "TLS",
     "AlreadyExists",
     "Cancelled",
+    "Checkpoint",
     "Client",
     "Conflict",
     "DeadlineExceeded",

@@ -6,23 +6,27 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
 from ..protos import lossd_pb2 as pb
 from ..protos.addresses import unix_path
 from ..protos.errors import Cancelled, InvalidArgument, LossdError
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.tensors import Array, Spec
 from ._calls import Calls, Declarations
+from ._checks import checked_name, checked_seconds
 from ._credentials import TLS, Credentials, File, chosen_tls, variable
 from ._errands import start_errand
 from ._exchange import Exchange, Outcome
-from ._future import CallFuture
+from ._future import CallFuture, failed
 from ._headers import Request
-from ._link import Link, checked_seconds
-from ._parameters import ParameterCalls, checked_name
+from ._link import Link
 from ._private import PrivateServer
 from ._results import Results
 from ._route import Route, split_addresses
 from ._timers import DeliveryThread
+from ._training import TrainingCalls
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -68,68 +72,14 @@ def connect(
     return Client(Link(route, run, timeout))
 
 
-def _on_a_thread(
-    call: Callable[Concatenate[ParameterCalls, Arguments], Result],
-) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
-    def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
-        return start_errand(call, [_Blocking(futures._link), *arguments], keywords)
-
-    start.__doc__ = call.__doc__
-    return start
-
-
-class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
-    """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns.
-
-    The first call that names an op waits for the server's list of ops. Calls that train one handle run in the order
-    in which they were made. No call on parameters can be cancelled.
-    """
-
-    put = _on_a_thread(ParameterCalls.put)
-    attach = _on_a_thread(ParameterCalls.attach)
-    get = _on_a_thread(ParameterCalls.get)
-    list_parameters = _on_a_thread(ParameterCalls.list_parameters)
-    delete = _on_a_thread(ParameterCalls.delete)
-    accumulate = _on_a_thread(ParameterCalls.accumulate)
-    sync = _on_a_thread(ParameterCalls.sync)
-    step = _on_a_thread(ParameterCalls.step)
-    skip = _on_a_thread(ParameterCalls.skip)
-    save = _on_a_thread(ParameterCalls.save)
-    load = _on_a_thread(ParameterCalls.load)
-
+class _Blocking(TrainingCalls):
     def __init__(self, link: Link) -> None:
         self._link = link
 
-    def _declarations(self, timeout: float | None) -> Declarations:
-        return self._link.declarations(timeout)
-
-    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Future[Results[Array]]:
-        future: CallFuture[Results[Array]] = CallFuture()
-        try:
-            header, arrays = request()
-            exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), future.settle)
-            exchange.start(arrays, copy=True)
-        except LossdError as error:
-            future.settle(error)
-        else:
-            future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
-        return future
-
-    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        future: CallFuture[Any] = CallFuture()
-
-        try:
-            message, call = request(), self._link.rpc(LossServiceStub, timeout)
-        except LossdError as error:
-            future.settle(error)
-        else:
-            call.start(lambda stub, **options: getattr(stub, rpc).future(message, **options), read, future)
-        return future
-
-
-class _Blocking(ParameterCalls):
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def is_serving(self, *, timeout: float | None = None) -> bool:
+        """False while the server warms up or drains. Raises Unavailable if it cannot be reached."""
+        reply = self._link.rpc(HealthStub, "Check", timeout).ask(HealthCheckRequest())
+        return bool(reply.status == reply.SERVING)
 
     def _declarations(self, timeout: float | None) -> Declarations:
         return self._link.declarations(timeout)
@@ -153,7 +103,64 @@ class _Blocking(ParameterCalls):
         return outcome
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        return read(self._link.ask(LossServiceStub, rpc, request(), timeout))
+        return read(self._link.rpc(LossServiceStub, rpc, timeout).ask(request()))
+
+
+def _on_a_thread(
+    call: Callable[Concatenate[_Blocking, Arguments], Result],
+) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
+    def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
+        return start_errand(call, _Blocking(futures._link), *arguments, **keywords)
+
+    start.__doc__ = call.__doc__
+    return start
+
+
+class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
+    """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns.
+
+    The first call that names an op waits for the server's list of ops. Calls that train one handle run in the order
+    in which they were made. Only those that compute an op can be cancelled.
+    """
+
+    is_serving = _on_a_thread(_Blocking.is_serving)
+    put = _on_a_thread(_Blocking.put)
+    attach = _on_a_thread(_Blocking.attach)
+    get = _on_a_thread(_Blocking.get)
+    list_parameters = _on_a_thread(_Blocking.list_parameters)
+    delete = _on_a_thread(_Blocking.delete)
+    accumulate = _on_a_thread(_Blocking.accumulate)
+    sync = _on_a_thread(_Blocking.sync)
+    step = _on_a_thread(_Blocking.step)
+    skip = _on_a_thread(_Blocking.skip)
+    save = _on_a_thread(_Blocking.save)
+    load = _on_a_thread(_Blocking.load)
+    list_checkpoints = _on_a_thread(_Blocking.list_checkpoints)
+    delete_checkpoint = _on_a_thread(_Blocking.delete_checkpoint)
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    def _declarations(self, timeout: float | None) -> Declarations:
+        return self._link.declarations(timeout)
+
+    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Future[Results[Array]]:
+        future: CallFuture[Results[Array]] = CallFuture()
+        try:
+            header, arrays = request()
+            exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), future.settle)
+            exchange.start(arrays, copy=True)
+        except LossdError as error:
+            return failed(error)
+        future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
+        return future
+
+    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
+        try:
+            message = request()  # while the caller's arrays are as it gave them
+        except LossdError as error:
+            return failed(error)
+        return start_errand(lambda: read(self._link.rpc(LossServiceStub, rpc, timeout).ask(message)))
 
 
 class Client(_Blocking):
@@ -161,7 +168,7 @@ class Client(_Blocking):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self.address, self.run, self.futures = link.address, link.run, Futures(link)
+        self.address, self.run, self.futures = link.route.name, link.run, Futures(link)
 
     def close(self) -> None:
         """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""

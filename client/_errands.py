@@ -1,4 +1,4 @@
-"""Non-blocking calls on parameters. They are few and long, so each gets a thread."""
+"""Non-blocking calls that do not use the stream. They are few or long, so each gets a thread."""
 
 import array
 import threading
@@ -11,7 +11,7 @@ import numpy as np
 
 from ..protos.errors import InvalidArgument
 from ._arrays import as_array
-from ._future import CallFuture
+from ._future import CallFuture, failed
 from ._handles import Handle
 from ._timers import DeliveryThread
 
@@ -25,15 +25,14 @@ class _Errand(threading.Thread):
 _last: weakref.WeakKeyDictionary[Handle, _Errand] = weakref.WeakKeyDictionary()
 
 
-def start_errand(call: Callable[..., Result], arguments: Iterable[Any], keywords: Mapping[str, Any]) -> Future[Result]:
+def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
     """It cannot be cancelled. Calls on one trainable handle run in the order in which they were made."""
-    future: CallFuture[Result] = CallFuture()
-    future.set_running_or_notify_cancel()
     try:
         arguments, keywords = _snapshot(arguments), _snapshot(keywords)
     except InvalidArgument as error:
-        future.set_exception(error)
-        return future
+        return failed(error)
+    future: CallFuture[Result] = CallFuture()
+    future.set_running_or_notify_cancel()
     handles = list(_trainable([arguments, keywords]))
     earlier = [_last[handle] for handle in handles if handle in _last]
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..protos.errors import LossdError
 
@@ -47,3 +47,9 @@ class CallFuture(Future[Result]):
     def _check_process(self) -> None:
         if self._pid != os.getpid() and not self.done():
             raise LossdError("the call was made before a fork, so its answer goes to the parent process.")
+
+
+def failed(error: LossdError) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_exception(error)
+    return future

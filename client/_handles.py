@@ -3,7 +3,6 @@
 import operator
 import secrets
 from collections.abc import Iterable
-from typing import Any
 
 from numpy.typing import DTypeLike
 
@@ -11,6 +10,7 @@ from ..protos import lossd_pb2 as pb
 from ..protos import parameters_pb2 as messages
 from ..protos.errors import Conflict, InvalidArgument, quoted
 from ..protos.tensors import Spec, dtype_of
+from ._checks import checked_number
 
 
 class Handle:
@@ -54,12 +54,6 @@ class Handle:
             writer=self._writer,
             sequence=secrets.randbits(64),  # a count would repeat in a copy of the handle, or after a fork
         )
-
-
-def checked_number(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise InvalidArgument(f"{name} must be a number; got {quoted(value)}.")
-    return float(value)
 
 
 class Drawn:

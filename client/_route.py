@@ -4,13 +4,13 @@ import contextlib
 import ipaddress
 import json
 import re
-import socket
 from collections.abc import Sequence
 
 import grpc
 
 from ..protos.addresses import grpc_target, host_and_port, is_local, unix_path
-from ..protos.errors import LossdError, Unavailable, from_rpc, quoted
+from ..protos.errors import InvalidArgument, LossdError, Unavailable, from_rpc, quoted
+from ..protos.lookup import look_up, servers_behind
 from ._credentials import Credentials
 
 _GRPC_OPTIONS = [
@@ -60,12 +60,26 @@ class Route:
         self.addresses, self.credentials, self._patience = addresses, credentials, patience
         self.name = ",".join(addresses)
         self.reached = False
+        self._is_one_server = len(addresses) == 1 and _needs_no_dns(addresses[0])
+        self._balances = not self._is_one_server  # even a name with one address, since it may gain more
 
     def patience(self) -> float:
         """The seconds for which a call goes on trying while no server can be reached."""
         if self._patience is not None:
             return self._patience
         return _PATIENCE_SECONDS if self.reached else _FIRST_PATIENCE_SECONDS
+
+    def check_one_server(self) -> None:
+        """For calls that change what a server holds. A name is looked up until it is found to have one address."""
+        if self._is_one_server:
+            return
+        refusal = f"parameters are put and trained on one server, but the client has {self.name}"
+        if len(self.addresses) > 1 or "/" in self.name or not (parts := host_and_port(self.name)):
+            raise InvalidArgument(f"{refusal}. Connect to one HOST:PORT.")
+        with contextlib.suppress(OSError):  # the call then fails or waits, as any other does
+            if len(found := servers_behind(*parts)) > 1:
+                raise InvalidArgument(f"{refusal}, which stands for {', '.join(found)}. Connect to one of them.")
+            self._is_one_server = True
 
     def target(self) -> str | None:
         """gRPC takes one name or a list of numeric addresses, so the names in a list are looked up here."""
@@ -80,7 +94,7 @@ class Route:
 
     def open(self, target: str, certificates: grpc.ChannelCredentials | None) -> grpc.Channel:
         options: list[tuple[str, int | str]] = list(_GRPC_OPTIONS)
-        if len(self.addresses) > 1 or not _is_one_server(self.addresses[0]):
+        if self._balances:
             options.append(("grpc.service_config", _BALANCING))
         if (tls := self.credentials.tls) and (tls.server_name or len(self.addresses) > 1):
             options.append(("grpc.default_authority", tls.server_name or self.addresses[0]))
@@ -99,7 +113,7 @@ class Route:
         return error
 
 
-def _is_one_server(address: str) -> bool:
+def _needs_no_dns(address: str) -> bool:
     if is_local(address):
         return True
     try:
@@ -111,7 +125,7 @@ def _is_one_server(address: str) -> bool:
 
 def _look_up(address: str) -> list[tuple[str, int]]:
     """A name that has no address is a replica that is down."""
-    with contextlib.suppress(OSError, UnicodeError):
+    with contextlib.suppress(OSError):
         if parts := host_and_port(address):
-            return [(str(where[0]), parts[1]) for *_, where in socket.getaddrinfo(*parts, type=socket.SOCK_STREAM)]
+            return [(host, parts[1]) for host in look_up(*parts)]
     return []

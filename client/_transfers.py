@@ -34,7 +34,7 @@ def _reporting(progress: Progress, name: str, total: int) -> Iterator[Callable[[
         yield lambda done: None
 
 
-def upload(stub: Any, first: messages.PutRequest, array: Array | None, progress: Progress, **options: Any) -> Any:
+def upload(put: Any, first: messages.PutRequest, array: Array | None, progress: Progress, **options: Any) -> Any:
     failures: list[Exception] = []  # of `progress`, which runs on gRPC's thread
 
     def requests() -> Iterator[messages.PutRequest]:
@@ -49,7 +49,7 @@ def upload(stub: Any, first: messages.PutRequest, array: Array | None, progress:
             yield messages.PutRequest(data=chunk.tobytes())
 
     with _reporting(progress, first.parameter.name, 0 if array is None else array.nbytes) as report:
-        call = stub.Put.future(requests(), **options)
+        call = put.future(requests(), **options)
         try:
             call.exception()
         finally:
@@ -59,8 +59,8 @@ def upload(stub: Any, first: messages.PutRequest, array: Array | None, progress:
     return call.result().info
 
 
-def download(stub: Any, request: messages.GetRequest, progress: Progress, **options: Any) -> Array:
-    replies = stub.Get(request, **options)
+def download(get: Any, request: messages.GetRequest, progress: Progress, **options: Any) -> Array:
+    replies = get(request, **options)
     try:
         info = next(replies).info
         try:

@@ -64,4 +64,4 @@ with connect(run="distilgpt2") as client:
     for number, batch in enumerate(batches, 1):
         report(f"step {number}", step(served_loss(batch), served_optimizer), step(local_loss(batch), local_optimizer))
     assert evaluate("held out, after") < before
-    client.delete("wte")
+    head.delete()

@@ -46,7 +46,7 @@ def train_remotely():
         table = remote.Parameter("items", START, exists="replace", client=client)
         results = train(remote, table, lambda body: remote.Optimizer(torch.optim.Adam(body, lr=0.03), [table]))
         print(f"the server holds {table.handle.nbytes / 1e6:.0f} MB: the table, its gradient and Adam's state")
-        client.delete("items")
+        table.delete()
     return results
 
 

@@ -75,6 +75,16 @@ class ParameterServiceStub:
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.LoadRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.LoadResponse.FromString,
                 _registered_method=True)
+        self.ListCheckpoints = channel.unary_unary(
+                '/lossd.v1.ParameterService/ListCheckpoints',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.ListCheckpointsRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.ListCheckpointsResponse.FromString,
+                _registered_method=True)
+        self.DeleteCheckpoint = channel.unary_unary(
+                '/lossd.v1.ParameterService/DeleteCheckpoint',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.DeleteCheckpointRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.DeleteCheckpointResponse.FromString,
+                _registered_method=True)
 
 
 class ParameterServiceServicer:
@@ -137,6 +147,20 @@ class ParameterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListCheckpoints(self, request, context):
+        """Describes a run's checkpoints.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteCheckpoint(self, request, context):
+        """Removes a checkpoint from the disk.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ParameterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -179,6 +203,16 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.LoadRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.LoadResponse.SerializeToString,
+            ),
+            'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCheckpoints,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.ListCheckpointsRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.ListCheckpointsResponse.SerializeToString,
+            ),
+            'DeleteCheckpoint': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteCheckpoint,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.DeleteCheckpointRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.DeleteCheckpointResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -398,6 +432,60 @@ class ParameterService:
             '/lossd.v1.ParameterService/Load',
             lossd_dot_protos_dot_parameters__pb2.LoadRequest.SerializeToString,
             lossd_dot_protos_dot_parameters__pb2.LoadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCheckpoints(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/ListCheckpoints',
+            lossd_dot_protos_dot_parameters__pb2.ListCheckpointsRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.ListCheckpointsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteCheckpoint(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/DeleteCheckpoint',
+            lossd_dot_protos_dot_parameters__pb2.DeleteCheckpointRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.DeleteCheckpointResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,7 +41,16 @@ class ParameterService:
 
             return serve
 
-        unary = {"List": _list, "Delete": _delete, "Sync": _sync, "Step": _step, "Save": _save, "Load": _load}
+        unary = {
+            "List": _list,
+            "Delete": _delete,
+            "Sync": _sync,
+            "Step": _step,
+            "Save": _save,
+            "Load": _load,
+            "ListCheckpoints": _list_checkpoints,
+            "DeleteCheckpoint": _delete_checkpoint,
+        }
         methods: dict[str, Any] = {
             rpc: grpc.unary_unary_rpc_method_handler(serving(rpc, method)) for rpc, method in unary.items()
         }
@@ -115,3 +124,16 @@ async def _load(residents: Residents, request: messages.LoadRequest, context: Co
     # If the old parameters have made way for the new, a load that its caller cut short would leave neither.
     loading = asyncio.shield(residents.checkpoints.load(request.run, request.checkpoint))
     return messages.LoadResponse(parameters=_described(await loading))
+
+
+async def _list_checkpoints(
+    residents: Residents, request: messages.ListCheckpointsRequest, context: Context
+) -> messages.ListCheckpointsResponse:
+    return messages.ListCheckpointsResponse(checkpoints=await residents.checkpoints.describe(request.run))
+
+
+async def _delete_checkpoint(
+    residents: Residents, request: messages.DeleteCheckpointRequest, context: Context
+) -> messages.DeleteCheckpointResponse:
+    existed = await residents.checkpoints.delete(request.run, request.checkpoint)
+    return messages.DeleteCheckpointResponse(existed=existed)

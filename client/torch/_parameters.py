@@ -81,6 +81,10 @@ class Parameter:
         """A copy of its value."""
         return to_tensor(self.client.get(self.handle), torch.device("cpu"))
 
+    def delete(self) -> None:
+        """Free it on the server, with its gradient and optimizer state. Under DDP, one rank does so for all."""
+        self.client.delete(self.handle)
+
     def __deepcopy__(self, memo: object) -> Self:
         if self.handle.trainable:
             raise TypeError(f"the parameter {self.name!r} trains on the server, so a copy needs a name of its own.")

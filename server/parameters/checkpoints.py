@@ -1,5 +1,6 @@
 """The state folder, which one server has to itself, and the checkpoints in it."""
 
+import asyncio
 import contextlib
 import fcntl
 import logging
@@ -7,9 +8,10 @@ import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from ...protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
+from ...protos.parameters_pb2 import CheckpointInfo
 from .files import Entry, Reader, save
 from .parameter import Name, Parameter
 from .store import Store
@@ -20,9 +22,13 @@ _LONGEST_ESCAPED = 200  # of a name in a path, where file systems take 255
 _OF_THE_SERVER = "server.safetensors"
 
 
+def _percent_encoded(name: str) -> str:
+    return quote(name, safe="", errors="surrogateescape").replace(".", "%2E")
+
+
 def escaped(what: str, name: str) -> str:
     """A part of a path that stays in its folder, whatever the name."""
-    text = quote(name, safe="").replace(".", "%2E")
+    text = _percent_encoded(name)
     if len(text) > _LONGEST_ESCAPED:
         raise InvalidArgument(
             f"the {what} {quoted(name)} is too long for a file name: it takes {len(text)} of "
@@ -69,6 +75,21 @@ class Checkpoints:
         store.add(parameters)
         return parameters
 
+    async def describe(self, run: str) -> list[CheckpointInfo]:
+        """The oldest first."""
+        with _on_disk("list the checkpoints"):
+            found = await asyncio.to_thread(_described, self._folder_of(run))
+        return sorted(found, key=lambda each: (each.saved, each.name))
+
+    async def delete(self, run: str, checkpoint: str) -> bool:
+        """A load that has the file open reads it to the end."""
+        path = self._path(run, checkpoint)
+        with _on_disk(f"delete the checkpoint {quoted(checkpoint)}"):
+            if existed := path.exists():
+                self._claim()
+                await asyncio.to_thread(path.unlink, missing_ok=True)
+        return existed
+
     async def save_all(self) -> None:
         await self._write(list(self._store.own.values()), self._folder / _OF_THE_SERVER, "its parameters")
         _log.info("saved %d parameters in %s", len(self._store.own), self._folder)
@@ -80,10 +101,13 @@ class Checkpoints:
                 self._store.add(await reader.read(self._store))
             _log.info("restored %d parameters from %s", len(self._store.own), path)
 
+    def _folder_of(self, run: str) -> Path:
+        return self._folder / f"run-{escaped('run', run)}"
+
     def _path(self, run: str, checkpoint: str) -> Path:
         if not checkpoint:
             raise InvalidArgument("the checkpoint needs a name.")
-        return self._folder / f"run-{escaped('run', run)}" / f"{escaped('checkpoint', checkpoint)}.safetensors"
+        return self._folder_of(run) / f"{escaped('checkpoint', checkpoint)}.safetensors"
 
     async def _write(self, parameters: Sequence[Parameter], path: Path, label: str) -> None:
         self._claim()
@@ -107,6 +131,16 @@ class Checkpoints:
                 leftover.unlink()
             on_failure.pop_all()
         self._lock = lock
+
+
+def _described(folder: Path) -> list[CheckpointInfo]:
+    found = []
+    for path in folder.glob("*.safetensors"):
+        if _percent_encoded(name := unquote(path.stem)) == path.stem:  # or no name would lead to it
+            with contextlib.suppress(FileNotFoundError):  # it was deleted meanwhile
+                facts = path.stat()
+                found.append(CheckpointInfo(name=name, bytes=facts.st_size, saved=facts.st_mtime))
+    return found
 
 
 def _make_way(store: Store, names: Sequence[Name], nbytes: int) -> None:
