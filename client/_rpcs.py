@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 
 from ..protos.errors import DeadlineExceeded, LossdError
-from ._forks import OpenRpc
+from ._forks import between_forks
 from ._retries import Retries
 from ._transport import Transport
 
@@ -35,7 +35,7 @@ class Rpc:
         """
         while (seconds := self._deadline - time.monotonic()) > 0:
             try:
-                with contextlib.closing(OpenRpc()), self._translating():
+                with between_forks(), self._translating():
                     method = getattr(self._transport.stub(self._stub, large=self._large), self._name)
                     reply = attempt(method, timeout=seconds, metadata=self._transport.metadata())
             except LossdError as error:

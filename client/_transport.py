@@ -15,7 +15,7 @@ import grpc
 from ..protos.addresses import CALLER, unix_path
 from ..protos.errors import Cancelled, LossdError, Unavailable
 from ..protos.pool import Pool, keep_chunks_on_the_heap, private_block
-from ._forks import check_usable
+from ._forks import between_forks, register
 from ._regions import Session
 from ._route import Route
 from ._stream import Stream
@@ -37,7 +37,6 @@ class Transport:
     """Large calls have a connection of their own, so that small ones do not wait behind their bytes."""
 
     def __init__(self, route: Route, server: object = None) -> None:
-        check_usable()
         keep_chunks_on_the_heap()
         self.route, self.address, self.pid = route, route.name, os.getpid()
         self.name = secrets.token_hex(6)  # by which servers know this caller; the start of its request ids
@@ -57,14 +56,21 @@ class Transport:
         self._pending: set[Pending] = set()
         self._alarm = math.inf
         self._closed = False
+        register(self)
 
     def stream(self, *, large: bool) -> Stream:
-        with self._lock:
+        stream = self._streams[large]
+        if stream is not None and not stream.is_retired():
+            return stream
+        with between_forks(), self._lock:
             self.check_open()
             stream = self._streams[large]
             if stream is None or stream.is_retired():
                 stream = self._streams[large] = Stream(self._channel(large), self.route, self.metadata())
             return stream
+
+    def leave_streams(self) -> None:
+        self._streams = [None, None]
 
     def stub(self, kind: Callable[[grpc.Channel], Any], *, large: bool) -> Any:
         with self._lock:
@@ -145,6 +151,7 @@ class Transport:
     def close(self) -> None:
         with self._lock:
             self._closed, pending = True, list(self._pending)
+            self.leave_streams()
         for call in pending:
             call.fail(Cancelled("the client was closed during the call."))
         for channel in self._channels:

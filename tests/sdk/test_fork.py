@@ -19,9 +19,9 @@ def fork(work):
     work()
     sys.exit()  # which, unlike os._exit, frees what the child has inherited
 
-def join(child, may_abort=False):
+def join(child):
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status == 0 or (may_abort and status == -signal.SIGABRT), f"the child ended with {status}"
+    assert status == 0, f"the child ended with {status}"
 
 client = connect(*sys.argv[1:])
 """
@@ -75,7 +75,7 @@ def test_every_child_that_is_forked_between_calls_works(tcp_server):
     run(script, tcp_server.address)
 
 
-def test_forking_while_other_threads_call_hangs_no_child_and_the_parent_goes_on(server):
+def test_forking_while_other_threads_call_harms_no_child_and_the_parent_goes_on(server):
     script = """
         from concurrent.futures import ThreadPoolExecutor
 
@@ -97,13 +97,27 @@ def test_forking_while_other_threads_call_hangs_no_child_and_the_parent_goes_on(
         try:
             for _ in range(30):
                 assert_works(client)
-                # gRPC restarts its own threads in a child, and after a fork during a call they abort now and then.
-                join(fork(work), may_abort=True)
+                join(fork(work))
         finally:
             done.set()
         [caller.result() for caller in callers]
     """
     run(script, server.address)
+
+
+def test_a_child_that_is_forked_while_a_connection_opens_works(tcp_server):
+    script = """
+        def work():
+            assert_solves(future.result(), *problem(*SMALL))
+            assert_works(client)
+            os._exit(0)
+
+        for _ in range(20):
+            with connect(sys.argv[1]) as client:
+                future = client.futures.cross_entropy(*problem(*SMALL))
+                join(fork(work))
+    """
+    run(script, tcp_server.address)
 
 
 def test_a_result_that_a_child_holds_is_not_overwritten_by_its_parents_calls(unix_server):
@@ -125,7 +139,7 @@ def test_a_result_that_a_child_holds_is_not_overwritten_by_its_parents_calls(uni
 
 
 @on_both_transports
-def test_a_child_that_is_forked_during_a_call_gets_clear_errors(gated):
+def test_a_child_that_is_forked_during_a_long_call_gets_clear_errors(gated):
     script = """
         def wait():
             for method in future.result, future.exception, client.list_ops, lambda: connect(sys.argv[1]):
@@ -137,10 +151,7 @@ def test_a_child_that_is_forked_during_a_call_gets_clear_errors(gated):
                     raise AssertionError
             future.cancel()
 
-        client.list_ops()  # a fork while gRPC opens a connection can crash the child in gRPC's own threads
-        shape = LARGE if client.address.startswith("unix:") else SMALL  # which use that same connection
-        future = client.futures.cross_entropy(*problem(*shape))
-        client.list_ops()
+        future = client.futures.cross_entropy(*problem(*LARGE))
         join(fork(wait))
         assert not future.done()
     """
