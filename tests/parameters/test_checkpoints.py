@@ -1,6 +1,7 @@
 """Checkpoints, and files that a server loads."""
 
 import copy
+import os
 import shutil
 import stat
 from pathlib import Path
@@ -12,12 +13,11 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from support.emulator import gpu_server
-from support.gates import GatedServer
 from support.oracle import normal, refusal
-from support.servers import Server, eventually, free_address
+from support.servers import Server, eventually
 from support.training import OPTIMIZERS, Model, batch
 
-from lossd.client import AlreadyExists, Conflict, Normal, NotFound, StorageError, Unavailable, connect
+from lossd.client import AlreadyExists, Conflict, DeadlineExceeded, Normal, NotFound, StorageError, Unavailable, connect
 
 FIXTURE = Path(__file__).with_name("version-1.safetensors")
 
@@ -100,6 +100,26 @@ def test_names_never_become_paths(device_server):
     assert stat.S_IMODE(device_server.folder.stat().st_mode) == 0o700
 
 
+def test_a_runs_checkpoints_are_listed_oldest_first_and_can_be_deleted(client, device_server, run):
+    assert client.list_checkpoints() == {}
+    client.put("t", [1.0])
+    client.save("a/é.1")
+    client.save("old")
+    old = device_server.folder / f"run-{run}" / "old.safetensors"
+    os.utime(old, (0, 86400))
+    shutil.copy(old, old.with_name("no.name.leads.here.safetensors"))
+    listed = client.futures.list_checkpoints().result()
+    assert list(listed) == ["old", "a/é.1"]
+    assert (listed["old"].nbytes, listed["old"].saved.isoformat()) == (old.stat().st_size, "1970-01-02T00:00:00+00:00")
+    with connect(device_server.address, run=f"{run}-other") as other:
+        assert (other.list_checkpoints(), other.delete_checkpoint("old")) == ({}, False)
+    assert [client.delete_checkpoint(name) for name in ("old", "old", "../lock")] == [True, False, False]
+    assert "needs a name" in refusal(client.delete_checkpoint, "")
+    assert list(client.list_checkpoints()) == ["a/é.1"]
+    with pytest.raises(NotFound):
+        client.load("old")
+
+
 def test_a_full_disk_keeps_the_last_checkpoint(client, device_server):
     client.put("t", [1.0])
     client.save("last")
@@ -146,26 +166,39 @@ def test_a_checkpoint_of_version_1_opens(client, device_server, run):
     np.testing.assert_allclose(client.get(table), [[1, 1], [0, 0]], atol=1e-6)
 
 
-def test_a_killed_server_resumes_from_its_last_checkpoint(tmp_path):
-    flags = "--state-dir", tmp_path, "--listen", free_address()
-    with GatedServer(*flags) as server, connect(server.address, patience=0) as client:
+STALL_IN_MID_SAVE = """
+import asyncio
+from lossd.server.parameters.storage import Storage
+
+async def read(storage, array, *part, original=Storage.read):
+    if array.size == 7777:
+        await asyncio.Event().wait()
+    return await original(storage, array, *part)
+
+Storage.read = read
+"""
+
+
+def test_a_server_that_is_killed_in_mid_save_resumes_from_its_last_checkpoint(tmp_path):
+    flags = "--state-dir", tmp_path
+    with Server(*flags, prelude=STALL_IN_MID_SAVE) as server, connect(server.address, patience=0) as client:
         model = Model(*OPTIMIZERS["adamw"], client)
         model.train(range(2))
         client.save("last")
         state = snapshot(model)
         model.train([2])
-        model.loss(*batch(3, 0)).backward()
-        server.shut()
-        server.forget_batches()
-        step = client.futures.step([each.handle for each in model.big.values()], "adamw")
-        eventually(server.batches)  # the step has begun, and the save waits for it with its file open
+        written = client.put("written", np.ones(2**17))
+        client.put("never written", np.ones(7777, "int8"))  # the narrowest type goes last
+        with pytest.raises(DeadlineExceeded, match=rf"no answer to Save from {server.address} within 0\.1 s"):
+            client.save("last", timeout=0.1)
+        eventually(lambda: not list(tmp_path.glob("*.unfinished")))
         save = client.futures.save("last")
-        eventually(lambda: list(tmp_path.glob("*.unfinished")))
+        eventually(lambda: any(path.stat().st_size > written.nbytes for path in tmp_path.glob("*.unfinished")))
         server.process.kill()
-        assert isinstance(step.exception(), Unavailable)
         assert isinstance(save.exception(), Unavailable)
     with Server(*flags) as server, connect(server.address) as client:
-        client.load("last")
+        assert list(client.list_checkpoints()) == ["last"]
+        assert "written" not in client.load("last")
         assert not list(tmp_path.glob("*.unfinished"))
         model = Model(*OPTIMIZERS["adamw"], client, exists="attach")
         resume(model, state)

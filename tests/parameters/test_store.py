@@ -1,5 +1,7 @@
 """Putting, getting and using resident tensors."""
 
+import socket
+import time
 from array import array as python_array
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +11,8 @@ import torch
 from support.oracle import FLOATS, assert_close, normal, refusal
 from support.wire import array_of, open_channel, tensor
 
-from lossd.client import AlreadyExists, Conflict, Normal, NotFound, Spec, TooLarge, Uniform, connect
+import lossd.client.torch as remote
+from lossd.client import AlreadyExists, Conflict, DeadlineExceeded, Normal, NotFound, Spec, TooLarge, Uniform, connect
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import lossd_pb2_grpc, parameters_pb2, parameters_pb2_grpc
 
@@ -194,3 +197,36 @@ def test_callers_that_share_a_head_get_their_solo_results(client, rng):
         together, alone = future.result(), client.linear_cross_entropy(*call)
         assert_close(together.loss, alone.loss)
         assert_close(together.grad, alone.grad)
+
+
+def test_a_late_upload_says_what_ran_out_and_leaves_nothing(client):
+    with pytest.raises(DeadlineExceeded, match=r"no answer to Put from .* within 0\.1 s.*timeout="):
+        client.put("t", np.ones(2**18), timeout=0.1, progress=lambda *both: time.sleep(0.2))
+    assert client.list_parameters() == {}
+
+
+def test_the_adapters_parameter_can_be_deleted(client):
+    remote.Parameter("t", torch.ones(2), client=client).delete()
+    assert client.list_parameters() == {}
+
+
+@pytest.mark.parametrize("as_list", [True, False])
+def test_replicas_are_refused_what_needs_one_server(tcp_server, run, monkeypatch, as_list):
+    def getaddrinfo(host, port, **options):
+        return [(None, None, None, "", (each, port)) for each in hosts]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr("lossd.client._route.is_local", lambda address: False)  # so localhost is a name like any other
+    name, hosts = tcp_server.address.replace("127.0.0.1", "localhost"), ["127.0.0.1", "::1"]
+    with connect(name, run=run) as one, connect([name, name] if as_list else name, run=run) as several:
+        table = one.put("t", [[1.0]], trainable=True)
+        hosts.append("127.0.0.2")
+        for message in (
+            refusal(several.put, "u", [1.0]),
+            refusal(several.accumulate, "embedding", [[1.0]], input=[0], weight=table),
+            refusal(several.step, table, "sgd"),
+            refusal(several.list_checkpoints),
+        ):
+            assert "on one server" in message
+            assert as_list or "127.0.0.2" in message
+        assert one.delete(table)

@@ -85,6 +85,8 @@ def test_a_replica_that_is_down_or_warming_up_gets_no_calls(tcp_server):
     cold = free_address()
     with contextlib.closing(GatedServer("--listen", cold, shut=True)) as server:
         assert health(cold) == NOT_SERVING
+        with connect(cold) as warming_up, connect(tcp_server.address) as ready:
+            assert (warming_up.is_serving(), ready.futures.is_serving().result()) == (False, True)
         with connect(f"{cold}, {free_address()}, {tcp_server.address}", timeout=10) as client:
             for _ in range(6):
                 client.list_ops()
