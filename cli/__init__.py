@@ -1,7 +1,10 @@
 """The `lossd` command."""
 
+from typing import Annotated
+
 import typer
 
+from ..server.version import VERSION
 from .bench import bench
 from .demo import demo
 from .ops import ops
@@ -13,6 +16,22 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in serve, status, bench, ops, demo:
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"lossd {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass

@@ -18,7 +18,7 @@ import typer
 from rich.console import Console
 
 from ..client import Client, LossdError, PrivateServer, connect
-from .reporting import JsonOption, MetricsOption, metrics_pages, milliseconds, table
+from .reporting import JsonOption, MetricsOption, failure, metrics_pages, milliseconds, table
 from .samples import NoMetrics, Samples
 from .workloads import WORKLOADS, Arguments, Draw
 
@@ -86,8 +86,7 @@ def bench(
                         if as_json:
                             typer.echo(json.dumps(rows[-1]))
     except (LossdError, NoMetrics, MemoryError, ValueError) as error:  # the last two for a shape beyond NumPy
-        typer.echo(f"lossd: {error}", err=True)
-        raise typer.Exit(1) from None
+        raise failure(error) from None
     finally:
         if rows and not as_json:
             title = f"{op}{' backward' * backward} in {dtype}, with times in ms"

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from ..client import Client, PrivateServer, Unavailable, connect
 from ..protos.tensors import Array
 from .language_model import CONTEXT, Corpus, Model
+from .reporting import failure
 from .samples import Samples
 
 _ROWS = 32  # for each worker and step
@@ -41,12 +42,11 @@ def demo(
         try:
             server = PrivateServer(metrics=True)
         except Unavailable as error:
-            typer.echo(f"lossd: {error}", err=True)
-            raise typer.Exit(1) from None
+            raise failure(error) from None
     with server, connect(server.address) as client:
         console.print(
-            f"{workers} workers learn to predict the next of {len(corpus.vocabulary):,} words "
-            f"from {len(corpus.training):,} in Python's reference."
+            f"{workers} workers learn to predict the next word of Python's reference,\n"
+            f"from {len(corpus.training):,} examples and a vocabulary of {len(corpus.vocabulary):,}."
         )
         record = _train(client, corpus, rng, workers, steps, learning_rate, console)
         batches = _batch_sizes(str(server.metrics_address))

@@ -1,4 +1,4 @@
-"""What `lossd status` and `lossd bench` share: finding the metrics, and showing figures."""
+"""What the commands share: finding the metrics, and showing figures and failures."""
 
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
@@ -20,6 +20,12 @@ MetricsOption = Annotated[
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print each report as a line of JSON.")]
+
+
+def failure(error: Exception) -> typer.Exit:
+    """Shows the error, and gives what to raise."""
+    typer.echo(f"lossd: {error}", err=True)
+    return typer.Exit(1)
 
 
 def listed(addresses: str) -> list[str]:

@@ -17,6 +17,7 @@ from ..protos.addresses import unix_path
 from ..server import Settings, StartupError, running
 from ..server.kernels import DeviceLost
 from ..server.logs import start_logging
+from .reporting import failure
 
 _log = logging.getLogger("lossd")
 
@@ -165,16 +166,15 @@ def serve(
         load=load or (),
         name=name,
         state_dir=state_dir,
-        **{k: v for k, v in limits.items() if v},
+        **{setting: limit for setting, limit in limits.items() if limit},
     )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
     try:
         asyncio.run(_serve(settings, private_to))
     except (StartupError, DeviceLost) as error:
-        if log_format is LogFormat.JSON:
-            _log.error("%s", error)
-        else:
-            typer.echo(f"lossd: {error}", err=True)
+        if log_format is LogFormat.TEXT:
+            raise failure(error) from None
+        _log.error("%s", error)
         raise typer.Exit(1) from None
     if private_to and (path := unix_path(listen)):
         with contextlib.suppress(OSError):

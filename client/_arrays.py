@@ -20,6 +20,11 @@ def as_array(name: str, tensor: Any, elements: str) -> Array:
     """A view where possible. Python numbers have no width, so `elements` decides what they become."""
     if type(tensor) is np.ndarray:
         return tensor
+    if isinstance(tensor, str):
+        raise InvalidArgument(
+            f"{quoted(name)} must be a tensor; got the string {quoted(tensor)}. "
+            "For a resident parameter, pass the handle that put or attach gives."
+        )
     try:
         array = _read(tensor)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:

@@ -4,7 +4,7 @@ import queue
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
@@ -173,6 +173,12 @@ class Client(_Blocking):
     def close(self) -> None:
         """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""
         self._link.close()
+
+    def __repr__(self) -> str:
+        return f"<client of lossd at {self.address}, run {self.run!r}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a client cannot be copied or pickled. Pass its address, and connect in the other process.")
 
     def __enter__(self) -> Self:
         return self

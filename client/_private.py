@@ -30,14 +30,7 @@ class PrivateServer:
         too_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_FOLDER
         folder = tempfile.mkdtemp(prefix="lossd-", dir="/tmp" if too_deep else None)
         self.address = f"unix:{folder}/socket"
-        flags = [
-            "--listen",
-            self.address,
-            "--metrics",
-            "127.0.0.1:0" if metrics else "off",
-            "--log-level",
-            "warning",
-        ]
+        flags = "--listen", self.address, "--metrics", "127.0.0.1:0" if metrics else "off", "--log-level", "warning"
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "lossd.cli", "serve", *flags, "--private-to", str(os.getpid())],
             stdin=subprocess.DEVNULL,

@@ -41,11 +41,20 @@ def split_addresses(given: object) -> list[str]:
     if not isinstance(given, list | tuple) or not given:
         raise ValueError(f"the address must be HOST:PORT or unix:PATH, or a list of replicas; got {quoted(given)}.")
     for address in given:
-        if not isinstance(address, str) or re.fullmatch(r"|unix:|https?://.*", address.strip().lower()):
-            raise ValueError(f"an address must be a string, HOST:PORT or unix:PATH; got {quoted(address)}.")
-        if len(given) > 1 and (unix_path(address) or "/" in address or not host_and_port(address)):
+        if not isinstance(address, str) or not _is_address(address.strip()):
+            raise ValueError(
+                f"an address must be HOST:PORT or unix:PATH, such as '127.0.0.1:50051'; got {quoted(address)}."
+            )
+        if len(given) > 1 and (unix_path(address) or "/" in address):
             raise ValueError(f"each replica in a list must be HOST:PORT; got {quoted(address)}.")
     return [address.strip() for address in given]
+
+
+def _is_address(text: str) -> bool:
+    """gRPC would take any other text for a name to look up, at port 443. Of its own schemes, only dns: is of use."""
+    if unix_path(text):
+        return text.lower() != "unix:"
+    return bool(host_and_port(text)) and ("/" not in text or text.startswith("dns:"))
 
 
 class Route:
@@ -104,12 +113,16 @@ class Route:
 
     def explain(self, failure: grpc.RpcError) -> LossdError:
         error = from_rpc(failure, self.name)
+        if not isinstance(error, Unavailable) or self.reached:
+            return error
+        if "Expected SETTINGS frame" in str(error):
+            return Unavailable(f"{error}. What answers there is not gRPC: is it the port of the metrics?")
         # TLS that only one side speaks, or a client certificate that is refused, ends a connection without a word.
-        if isinstance(error, Unavailable) and not self.reached and re.search("closed|reset|pipe|shake", str(error)):
-            hint = (
-                "the server's certificate and the client's" if self.credentials.tls else "whether the server needs TLS"
+        if re.search("closed|reset|pipe|shake", str(error)):
+            with_tls = "the server's certificate and the client's"
+            return Unavailable(
+                f"{error}. Check {with_tls if self.credentials.tls else 'whether the server needs TLS'}."
             )
-            return Unavailable(f"{error}. Check {hint}.")
         return error
 
 

@@ -23,7 +23,7 @@ class _Connection:
         return type(self), ()
 
 
-class _Remote:
+class _WithClient:
     @property
     def client(self) -> Client | None:
         return self._connection.client
@@ -33,7 +33,7 @@ class _Remote:
         self._connection = _Connection(client)
 
 
-class CrossEntropyLoss(_Remote, torch.nn.CrossEntropyLoss):
+class CrossEntropyLoss(_WithClient, torch.nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss` on the service.
 
     `options` are the further keywords of `cross_entropy`. A call takes them too, for those that change with
@@ -61,7 +61,7 @@ class CrossEntropyLoss(_Remote, torch.nn.CrossEntropyLoss):
         return cross_entropy(input, target, self.weight, **options)
 
 
-class NLLLoss(_Remote, torch.nn.NLLLoss):
+class NLLLoss(_WithClient, torch.nn.NLLLoss):
     """`torch.nn.NLLLoss` on the service. It takes the further keywords of `nll_loss`, and so does a call."""
 
     def __init__(

@@ -39,3 +39,8 @@ def test_the_reference_in_the_docs_is_current():
     _, _, reference = page.partition("<!-- The rest is the output of `lossd ops --markdown`. -->\n")
     mend = "sed -i '/^<!-- The rest/q' docs/ops.md && lossd ops --markdown >> docs/ops.md"
     assert reference == lossd("ops", "--markdown").output, f"docs/ops.md is stale. Run: {mend}"
+
+
+def test_the_command_has_a_version_and_a_short_flag_for_help():
+    assert re.fullmatch(r"lossd \d+\.\d+\S*\n", lossd("--version").output)
+    assert "resident parameters may hold" in lossd("serve", "-h").output

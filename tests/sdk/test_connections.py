@@ -1,3 +1,4 @@
+import pickle
 import signal
 import socket
 import tempfile
@@ -19,7 +20,10 @@ def test_importing_the_client_loads_no_numba_cupy_torch_or_server():
     assert not {"numba", "llvmlite", "cupy", "torch", "lossd.server"} & set(loaded)
 
 
-@pytest.mark.parametrize("address", ["", "  ", 50051, "http://127.0.0.1:50051", "unix:"])
+@pytest.mark.parametrize(
+    "address",
+    ["", "  ", 50051, "50051", "localhost", "127.0.0.1:99999", "grpc://127.0.0.1:50051", "/tmp/socket", "unix:"],
+)
 def test_what_is_no_address_is_refused(address):
     with pytest.raises(InvalidArgument, match="HOST:PORT or unix:PATH"):
         connect(address)
@@ -36,6 +40,17 @@ def test_a_server_that_is_not_there_is_unavailable(transport):
             for future in futures:
                 with pytest.raises(Unavailable, match=f"^cannot reach lossd at {address}"):
                     future.result(10)
+
+
+def test_the_metrics_port_is_told_from_the_servers(tcp_server):
+    with connect(tcp_server.metrics_address, patience=0) as client, pytest.raises(Unavailable, match="the metrics"):
+        client.list_ops()
+
+
+def test_a_client_shows_its_address_and_cannot_be_pickled(client):
+    assert client.address in repr(client)
+    with pytest.raises(TypeError, match="Pass its address"):
+        pickle.dumps(client)
 
 
 def test_the_sdk_ignores_a_proxy(tcp_server):

@@ -140,7 +140,7 @@ def test_an_option_of_the_wrong_type_is_refused_after_an_equal_one_of_the_right_
     [
         ({"input": [[1.0], [1.0, 2.0]]}, "'input' cannot be read as an array"),
         ({"input": np.zeros(2, complex)}, "'input' has type complex128"),
-        ({"input": "logits"}, "'input' has type <U6"),
+        ({"input": "logits"}, "got the string 'logits'. For a resident parameter"),
         ({"input": object()}, "'input' has type object"),
         ({"input": np.zeros(20_000, object)}, "'input' has type object"),
         ({"input": np.ma.array([1.0, 2.0], mask=[0, 1])}, "masked elements"),

@@ -1,0 +1,67 @@
+"""A report of `lossd status` as people read it."""
+
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from ..server.admission import in_units
+from .reporting import table
+
+Report = dict[str, Any]
+
+_PARAMETER_HEADINGS = {key: key for key in ("name", "shape", "dtype", "trainable", "steps", "size")}
+_OP_HEADINGS = {
+    "op": "op",
+    "calls": "calls",
+    "errors": "errors",
+    "calls_per_second": "calls/s",
+    "p50_ms": "p50",
+    "p99_ms": "p99",
+    "queue_ms": "queue",
+    "compute_ms": "compute",
+}
+
+
+def render(report: Report, interval: float) -> Group:
+    parts: list[RenderableType] = [
+        Text.assemble(f"{address} is ", (state, "bold green" if state == "SERVING" else "bold red"))
+        for address, state in report["health"].items()
+    ]
+    parts += [Text(problem, "red") for problem in report["problems"]]
+    parts += [_render_server(server) for server in report["servers"]]
+    parts += ["", *[_render_parameters(address, held) for address, held in report["parameters"].items() if held]]
+    if report["servers"]:
+        parts += [_render_ops(f"In the last {interval:g} s", report["recent"])]
+        parts += [_render_ops("Since the start", report["since_start"])]
+    return Group(*parts)
+
+
+def _render_server(server: Report) -> str:
+    device = f"{server['device']} with {server['threads']} threads" if server["device"] else "warming up"
+    return (
+        f"\nlossd {server['version']}, with its metrics at {server['metrics']}\n"
+        f"  device  {device}\n"
+        f"  uptime  {datetime.timedelta(seconds=server['uptime_seconds'])}\n"
+        f"  calls   hold {in_units(server['in_flight_bytes'])} of {in_units(server['memory_limit_bytes'])}\n"
+        f"  stored  {in_units(server['resident_bytes'])} in {server['resident_parameters']} parameters of all runs"
+    )
+
+
+def _render_parameters(address: str, parameters: list[Report]) -> RenderableType:
+    rows = [
+        {**each, "name": repr(each["name"]), "shape": tuple(each["shape"]), "size": in_units(each["bytes"])}
+        for each in parameters
+    ]
+    return table(f"Parameters at {address}", _PARAMETER_HEADINGS, rows)
+
+
+def _render_ops(title: str, ops: Mapping[str, Report]) -> RenderableType:
+    rows = [{"op": op, **figures} for op, figures in ops.items()]
+    return (
+        table(f"{title}, with times in ms", _OP_HEADINGS, rows)
+        if rows
+        else Text.assemble((title, "bold"), ": no calls\n")
+    )
