@@ -17,6 +17,7 @@ from ..protos.addresses import unix_path
 from ..server import Settings, StartupError, running
 from ..server.kernels import DeviceLost
 from ..server.logs import start_logging
+from .reporting import failure
 
 _log = logging.getLogger("lossd")
 
@@ -82,7 +83,7 @@ def serve(
         int | None,
         _option(
             "memory-limit",
-            "What calls in flight may hold.",
+            "What calls in flight and resident parameters may hold.",
             parser=_size,
             metavar="SIZE",
             show_default="half the memory",
@@ -112,7 +113,12 @@ def serve(
     ] = Settings.connection_seconds,
     load: Annotated[
         list[Path] | None,
-        _option("load", "A safetensors file whose tensors every run can read. May be repeated.", metavar="FILE"),
+        _option(
+            "load",
+            "A safetensors file, or a folder of them, whose tensors every run can read. "
+            "Those in FP8 or another type that lossd lacks are skipped. May be repeated.",
+            metavar="PATH",
+        ),
     ] = None,
     name: Annotated[
         str | None, _option("name", "Makes the server save its parameters when it stops, and restore them at start.")
@@ -160,16 +166,15 @@ def serve(
         load=load or (),
         name=name,
         state_dir=state_dir,
-        **{k: v for k, v in limits.items() if v},
+        **{setting: limit for setting, limit in limits.items() if limit},
     )
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
     try:
         asyncio.run(_serve(settings, private_to))
     except (StartupError, DeviceLost) as error:
-        if log_format is LogFormat.JSON:
-            _log.error("%s", error)
-        else:
-            typer.echo(f"lossd: {error}", err=True)
+        if log_format is LogFormat.TEXT:
+            raise failure(error) from None
+        _log.error("%s", error)
         raise typer.Exit(1) from None
     if private_to and (path := unix_path(listen)):
         with contextlib.suppress(OSError):

@@ -4,13 +4,13 @@ import contextlib
 import ipaddress
 import json
 import re
-import socket
 from collections.abc import Sequence
 
 import grpc
 
 from ..protos.addresses import grpc_target, host_and_port, is_local, unix_path
-from ..protos.errors import LossdError, Unavailable, from_rpc, quoted
+from ..protos.errors import InvalidArgument, LossdError, Unavailable, from_rpc, quoted
+from ..protos.lookup import look_up, servers_behind
 from ._credentials import Credentials
 
 _GRPC_OPTIONS = [
@@ -41,11 +41,20 @@ def split_addresses(given: object) -> list[str]:
     if not isinstance(given, list | tuple) or not given:
         raise ValueError(f"the address must be HOST:PORT or unix:PATH, or a list of replicas; got {quoted(given)}.")
     for address in given:
-        if not isinstance(address, str) or re.fullmatch(r"|unix:|https?://.*", address.strip().lower()):
-            raise ValueError(f"an address must be a string, HOST:PORT or unix:PATH; got {quoted(address)}.")
-        if len(given) > 1 and (unix_path(address) or "/" in address or not host_and_port(address)):
+        if not isinstance(address, str) or not _is_address(address.strip()):
+            raise ValueError(
+                f"an address must be HOST:PORT or unix:PATH, such as '127.0.0.1:50051'; got {quoted(address)}."
+            )
+        if len(given) > 1 and (unix_path(address) or "/" in address):
             raise ValueError(f"each replica in a list must be HOST:PORT; got {quoted(address)}.")
     return [address.strip() for address in given]
+
+
+def _is_address(text: str) -> bool:
+    """gRPC would take any other text for a name to look up, at port 443. Of its own schemes, only dns: is of use."""
+    if unix_path(text):
+        return text.lower() != "unix:"
+    return bool(host_and_port(text)) and ("/" not in text or text.startswith("dns:"))
 
 
 class Route:
@@ -60,12 +69,26 @@ class Route:
         self.addresses, self.credentials, self._patience = addresses, credentials, patience
         self.name = ",".join(addresses)
         self.reached = False
+        self._is_one_server = len(addresses) == 1 and _needs_no_dns(addresses[0])
+        self._balances = not self._is_one_server  # even a name with one address, since it may gain more
 
     def patience(self) -> float:
         """The seconds for which a call goes on trying while no server can be reached."""
         if self._patience is not None:
             return self._patience
         return _PATIENCE_SECONDS if self.reached else _FIRST_PATIENCE_SECONDS
+
+    def check_one_server(self) -> None:
+        """For calls that change what a server holds. A name is looked up until it is found to have one address."""
+        if self._is_one_server:
+            return
+        refusal = f"parameters are put and trained on one server, but the client has {self.name}"
+        if len(self.addresses) > 1 or "/" in self.name or not (parts := host_and_port(self.name)):
+            raise InvalidArgument(f"{refusal}. Connect to one HOST:PORT.")
+        with contextlib.suppress(OSError):  # the call then fails or waits, as any other does
+            if len(found := servers_behind(*parts)) > 1:
+                raise InvalidArgument(f"{refusal}, which stands for {', '.join(found)}. Connect to one of them.")
+            self._is_one_server = True
 
     def target(self) -> str | None:
         """gRPC takes one name or a list of numeric addresses, so the names in a list are looked up here."""
@@ -80,7 +103,7 @@ class Route:
 
     def open(self, target: str, certificates: grpc.ChannelCredentials | None) -> grpc.Channel:
         options: list[tuple[str, int | str]] = list(_GRPC_OPTIONS)
-        if len(self.addresses) > 1 or not _is_one_server(self.addresses[0]):
+        if self._balances:
             options.append(("grpc.service_config", _BALANCING))
         if (tls := self.credentials.tls) and (tls.server_name or len(self.addresses) > 1):
             options.append(("grpc.default_authority", tls.server_name or self.addresses[0]))
@@ -90,16 +113,20 @@ class Route:
 
     def explain(self, failure: grpc.RpcError) -> LossdError:
         error = from_rpc(failure, self.name)
+        if not isinstance(error, Unavailable) or self.reached:
+            return error
+        if "Expected SETTINGS frame" in str(error):
+            return Unavailable(f"{error}. What answers there is not gRPC: is it the port of the metrics?")
         # TLS that only one side speaks, or a client certificate that is refused, ends a connection without a word.
-        if isinstance(error, Unavailable) and not self.reached and re.search("closed|reset|pipe|shake", str(error)):
-            hint = (
-                "the server's certificate and the client's" if self.credentials.tls else "whether the server needs TLS"
+        if re.search("closed|reset|pipe|shake", str(error)):
+            with_tls = "the server's certificate and the client's"
+            return Unavailable(
+                f"{error}. Check {with_tls if self.credentials.tls else 'whether the server needs TLS'}."
             )
-            return Unavailable(f"{error}. Check {hint}.")
         return error
 
 
-def _is_one_server(address: str) -> bool:
+def _needs_no_dns(address: str) -> bool:
     if is_local(address):
         return True
     try:
@@ -111,7 +138,7 @@ def _is_one_server(address: str) -> bool:
 
 def _look_up(address: str) -> list[tuple[str, int]]:
     """A name that has no address is a replica that is down."""
-    with contextlib.suppress(OSError, UnicodeError):
+    with contextlib.suppress(OSError):
         if parts := host_and_port(address):
-            return [(str(where[0]), parts[1]) for *_, where in socket.getaddrinfo(*parts, type=socket.SOCK_STREAM)]
+            return [(host, parts[1]) for host in look_up(*parts)]
     return []
