@@ -33,11 +33,16 @@ class Budget:
             )
         self.in_flight = others + nbytes
 
-    def settle(self, nbytes: int, what: str) -> None:
-        """Add to `resident`."""
+    def release(self, nbytes: int) -> None:
+        self.in_flight -= nbytes
+
+    def reserve_resident(self, nbytes: int, what: str) -> None:
         if nbytes and self.in_flight + nbytes > self.room:
             raise self._refusal(nbytes, self.in_flight, f"{what} needs {in_units(nbytes)}", "Delete other parameters")
         self.resident += nbytes
+
+    def release_resident(self, nbytes: int) -> None:
+        self.resident -= nbytes
 
     def _refusal(self, nbytes: int, others: int, need: str, advice: str) -> LossdError:
         if nbytes <= self.room:
@@ -50,6 +55,3 @@ class Budget:
             f"{need}, but the server's limit is {in_units(self.limit)}{taken}. {advice}, or raise the "
             f"server's {self._flag}."
         )
-
-    def release(self, nbytes: int) -> None:
-        self.in_flight -= nbytes

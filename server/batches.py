@@ -3,23 +3,12 @@
 import logging
 from collections.abc import Hashable, Sequence
 
-from ..protos.errors import LossdError, TooLarge, Unavailable
-from .kernels import Backend, DeviceLost, DoesNotFit, Launch
+from ..protos.errors import LossdError
+from .failures import as_failure
+from .kernels import Backend, Launch
 from .task import Task
 
 _log = logging.getLogger(__name__)
-
-
-def as_failure(error: Exception) -> LossdError:
-    """What to tell the caller. The details of a fault go to the log."""
-    if isinstance(error, LossdError):
-        return error.with_traceback(None)  # whose frames would keep the call's tensors
-    if isinstance(error, DoesNotFit):
-        return TooLarge(str(error))
-    if isinstance(error, DeviceLost):
-        return Unavailable(f"the server is stopping, because {error}.")
-    _log.error("a request failed", exc_info=error)
-    return LossdError(f"the server failed with {type(error).__name__}; its log has the details.")
 
 
 def run_batch(backend: Backend, batch: Sequence[tuple[Task, int]]) -> tuple[int, dict[int, LossdError]]:

@@ -1,16 +1,14 @@
 """Tells callers apart, for the log and so that none can keep the server's memory to itself."""
 
 import re
-import secrets
 import time
 import weakref
-from typing import Any, NamedTuple
-
-import grpc
+from typing import NamedTuple
 
 from ..protos.addresses import CALLER
 from ..protos.errors import Overloaded
 from .admission import Budget
+from .rpcs import Context
 
 _WAITING_SECONDS = 1.0  # for a refused caller to come back; longer than the SDK's longest pause
 
@@ -20,13 +18,9 @@ class Caller(NamedTuple):
     peer: str
 
     @classmethod
-    def of(cls, context: "grpc.aio.ServicerContext[Any, Any]") -> "Caller":
+    def of(cls, context: Context) -> "Caller":
         name = next((str(value) for key, value in context.invocation_metadata() or () if key == CALLER), "")
         return cls(name if re.fullmatch(r"[\w.-]{1,64}", name, re.ASCII) else None, context.peer())
-
-
-def new_request_id() -> str:
-    return secrets.token_hex(6)
 
 
 class Shares:

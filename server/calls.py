@@ -17,8 +17,8 @@ from ..protos.framing import LARGE_BYTES
 from ..protos.pool import Pool
 from ..protos.tensors import Array, Slot, Spec
 from .admission import Budget
-from .batches import as_failure
 from .callers import Share
+from .failures import as_failure
 from .kernels import Backend
 from .logs import log_request
 from .metrics import Metrics

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .admission import Budget, in_units
+from .failures import StartupError
 from .kernels import Backend, DeviceLost, DeviceUnavailable
-from .listeners import StartupError
 from .metrics import Metrics
 from .settings import Settings
 

@@ -57,6 +57,23 @@ def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
     return [*_GRPC_OPTIONS, ("grpc.max_connection_age_ms", math.ceil(1000 * settings.connection_seconds))]
 
 
+class _Health:
+    """Whether the server is ready, for gRPC's health service and for the probes."""
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self._servicer, self._is_ready = health.aio.HealthServicer(), False
+        health_pb2_grpc.add_HealthServicer_to_server(self._servicer, server)
+
+    def is_ready(self) -> bool:
+        return self._is_ready
+
+    async def report(self, *, ready: bool) -> None:
+        self._is_ready = ready
+        state = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
+        for name in health.OVERALL_HEALTH, *_SERVICES:
+            await self._servicer.set(name, state)
+
+
 class Addresses(NamedTuple):
     listen: str
     metrics: str | None
@@ -69,7 +86,7 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     If the device fails for good, `leave` is called to end the block, which then raises DeviceLost.
     """
     loop = asyncio.get_running_loop()
-    losses: list[DeviceLost] = []
+    device_failures: list[DeviceLost] = []
     warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NaN and inf are results
     keep_chunks_on_the_heap()
     budget, regions = Budget(settings.memory_limit), Regions(settings.memory_limit)
@@ -80,33 +97,25 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     }
     metrics = Metrics(gauges)
 
-    reporter, status = Reporter(metrics), health.aio.HealthServicer()
+    reporter = Reporter(metrics)
     service, parameter_service = LossService(regions, reporter, Shares(budget)), ParameterService(reporter)
     security = Security(settings, functools.partial(reporter.refuse, "unknown", "unknown"))
     server = grpc.aio.server(interceptors=security.interceptors, options=_grpc_options(settings))
     server.add_generic_rpc_handlers([service.handler(), parameter_service.handler()])
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    status = _Health(server)
     reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    serving = False
-
-    async def report(state: int) -> None:
-        nonlocal serving
-        serving = state == health_pb2.HealthCheckResponse.SERVING
-        for name in health.OVERALL_HEALTH, *_SERVICES:
-            await status.set(name, state)
-
     def on_lost(error: DeviceLost) -> None:
-        losses.append(DeviceLost(*error.args))  # without the frames, which hold a call's tensors
+        device_failures.append(DeviceLost(*error.args))  # without the frames, which hold a call's tensors
         loop.call_soon_threadsafe(leave)
 
     async with contextlib.AsyncExitStack() as stack:
         address = listen(server, settings.listen, security.credentials)
         stack.callback(asyncio.create_task(security.follow_files()).cancel)
-        exported = settings.metrics and stack.enter_context(export_metrics(metrics, settings.metrics, lambda: serving))
+        exported = settings.metrics and stack.enter_context(export_metrics(metrics, settings.metrics, status.is_ready))
         if (path := unix_path(address)) and hasattr(os, "memfd_create"):
             await stack.enter_async_context(regions.serve(sharing.socket_beside(path)))
-        await report(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await status.report(ready=False)
         await server.start()
         stack.push_async_callback(server.stop, 0)
 
@@ -116,18 +125,18 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         scheduler = stack.enter_context(contextlib.closing(Scheduler(backend, metrics.batch)))
         store = Store(Storage(backend, scheduler), device_budget or budget)
         residents = await stack.enter_async_context(
-            open_residents(store, settings, metrics, is_sound=lambda: not losses)
+            open_residents(store, settings, metrics, is_sound=lambda: not device_failures)
         )
         parameter_service.open(residents)
         service.open(
             Engine(backend, scheduler, budget, Pool(private_block, loop.call_later), metrics, device_budget, store)
         )
-        await report(health_pb2.HealthCheckResponse.SERVING)
+        await status.report(ready=True)
         _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))
         yield Addresses(address, exported or None)
 
         _log.info("draining for up to %g seconds", settings.drain_seconds)
-        await report(health_pb2.HealthCheckResponse.NOT_SERVING)
+        await status.report(ready=False)
         await server.stop(settings.drain_seconds)
-    if losses:
-        raise losses[0]
+    if device_failures:
+        raise device_failures[0]

@@ -18,12 +18,9 @@ from prometheus_client.registry import Collector
 
 from ..protos.addresses import grpc_target, host_and_port, unix_path
 from ..protos.errors import quoted
+from .failures import StartupError
 
 _log = logging.getLogger(__name__)
-
-
-class StartupError(Exception):
-    """The server cannot start, for a reason that its operator can mend."""
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import datetime
 import json
 import logging
+import secrets
 import time
 from typing import Any
 
@@ -57,6 +58,10 @@ class _Ration(logging.Filter):
 
 
 _log.addFilter(_Ration())
+
+
+def new_id() -> str:
+    return secrets.token_hex(6)
 
 
 def logs_every_request() -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import platformdirs
 
 from ..protos.errors import LossdError
-from .listeners import StartupError
+from .failures import StartupError
 from .metrics import Metrics
 from .parameters.checkpoints import Checkpoints, escaped, load_common
 from .parameters.meetings import Meetings

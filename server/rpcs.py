@@ -10,9 +10,8 @@ from google.protobuf.message import DecodeError, Message
 
 from ..protos import errors
 from ..protos.errors import Cancelled, InvalidArgument, LossdError
-from .batches import as_failure
-from .callers import new_request_id
-from .logs import log_request
+from .failures import as_failure
+from .logs import log_request, new_id
 from .metrics import Metrics
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
@@ -53,5 +52,5 @@ class Reporter:
 
     async def refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
         self._metrics.count(rpc, op, error)
-        log_request(new_request_id(), error, rpc=rpc, op=op, peer=context.peer())
+        log_request(new_id(), error, rpc=rpc, op=op, peer=context.peer())
         await context.abort_with_status(errors.to_status(error))

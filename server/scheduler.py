@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..protos.errors import DeadlineExceeded, LossdError
-from .batches import as_failure, run_batch
+from .batches import run_batch
+from .failures import as_failure
 from .kernels import Backend
 from .policy import WorkQueue
 from .task import Task

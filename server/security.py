@@ -16,10 +16,11 @@ from grpc_health.v1 import health
 from ..protos.addresses import is_local, unix_path
 from ..protos.credentials import AUTHORIZATION, BEARER, CertificateFiles, Rotating, checked_token, read_tokens
 from ..protos.errors import LossdError, Unauthenticated
-from .listeners import StartupError, check_address
+from .failures import StartupError
+from .listeners import check_address
+from .rpcs import Context
 from .settings import Settings
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 Refuse: TypeAlias = Callable[[LossdError, Context], Awaitable[None]]
 

@@ -1,44 +1,24 @@
-"""LossService: turns each RPC into calls."""
+"""LossService: hands each RPC to its handler, and answers those that compute nothing."""
 
 import asyncio
-from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import grpc
 
-from ..protos import errors
 from ..protos import lossd_pb2 as pb
-from ..protos.attributes import encode_attributes
-from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError, NotFound
-from ..protos.tensors import decode_tensor, encode_specs, encode_tensor
-from .callers import Caller, Shares, new_request_id
-from .calls import Call, Engine
+from ..protos.errors import InvalidArgument, LossdError
+from ..protos.tensors import encode_specs
+from .callers import Shares
+from .calls import Engine
 from .catalogue import describe_ops
-from .logs import logs_every_request
-from .ops.declaration import GRAD_OUTPUT
-from .parameters.parameter import Name
-from .plans import RPCS, op_label
+from .plans import op_label
 from .regions import Regions
 from .rpcs import Context, Reporter, parse
 from .signatures import check
 from .stream import Stream
+from .unary import Unary
 
 SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
-
-
-class _UnaryCall(Call):
-    copies = 4  # between gRPC's buffers, protobuf's and ours
-
-    def __init__(self, engine: Engine, header: bytes, timeout: float | None, peer: str) -> None:
-        super().__init__(engine, header, timeout)
-        self._peer = peer
-        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def answer(self) -> None:
-        if self.error or logs_every_request():
-            self.log(new_request_id(), self._peer)
-        self.answered.set_result(None)
 
 
 class LossService:
@@ -54,7 +34,7 @@ class LossService:
     def handler(self) -> grpc.GenericRpcHandler:
         """Written out, not generated, because Stream does its own encoding."""
 
-        def unary(method: Any, kind: Any) -> Any:
+        def parsing(method: Any, kind: Any) -> Any:
             async def serve(message: bytes, context: Context) -> Any:
                 try:
                     request = parse(kind, message)
@@ -64,96 +44,16 @@ class LossService:
 
             return grpc.unary_unary_rpc_method_handler(serve, None, lambda reply: reply.SerializeToString())
 
+        unary = Unary(self._engine, self._shares, self._reporter)
         methods = {
-            "Forward": unary(self._forward, pb.ForwardRequest),
-            "Backward": unary(self._backward, pb.BackwardRequest),
-            "CrossEntropy": unary(self._cross_entropy, pb.CrossEntropyRequest),
-            "InferShape": unary(self._infer_shape, pb.InferShapeRequest),
-            "ListOps": unary(self._list_ops, pb.ListOpsRequest),
+            "Forward": parsing(unary.forward, pb.ForwardRequest),
+            "Backward": parsing(unary.backward, pb.BackwardRequest),
+            "CrossEntropy": parsing(unary.cross_entropy, pb.CrossEntropyRequest),
+            "InferShape": parsing(self._infer_shape, pb.InferShapeRequest),
+            "ListOps": parsing(self._list_ops, pb.ListOpsRequest),
             "Stream": grpc.stream_stream_rpc_method_handler(self._stream),
         }
         return grpc.method_handlers_generic_handler(SERVICE.full_name, methods)
-
-    async def _forward(self, request: pb.ForwardRequest, context: Context) -> pb.ForwardResponse:
-        header = pb.CallHeader(
-            method=pb.METHOD_FORWARD, op=request.op, attributes=request.attributes, wanted=request.outputs
-        )
-        response = pb.ForwardResponse()
-        await self._compute(header, request.inputs.items(), response.outputs.__getitem__, context)
-        return response
-
-    async def _backward(self, request: pb.BackwardRequest, context: Context) -> pb.BackwardResponse:
-        header = pb.CallHeader(
-            method=pb.METHOD_BACKWARD,
-            op=request.op,
-            attributes=request.attributes,
-            wanted=request.gradients,
-            tickets=request.tickets,
-        )
-        upstream = [(GRAD_OUTPUT, request.grad_output)] if request.HasField("grad_output") else []
-        response = pb.BackwardResponse()
-        await self._compute(header, [*request.inputs.items(), *upstream], response.gradients.__getitem__, context)
-        return response
-
-    async def _cross_entropy(self, request: pb.CrossEntropyRequest, context: Context) -> pb.CrossEntropyResponse:
-        given = {field.name: value for field, value in request.ListFields()}
-        wanted = given.pop("outputs", ())
-        tensors = [
-            ("input" if name in ("logits", "hidden") else name, value)
-            for name, value in given.items()
-            if isinstance(value, pb.Tensor)
-        ]
-        attributes = encode_attributes(
-            {name: value for name, value in given.items() if not isinstance(value, pb.Tensor)}
-        )
-        op = "linear_cross_entropy" if given.keys() & {"hidden", "linear_weight"} else "cross_entropy"
-        header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op=op, attributes=attributes, wanted=wanted)
-        response = pb.CrossEntropyResponse()
-        await self._compute(header, tensors, lambda name: getattr(response, name), context)
-        return response
-
-    async def _compute(
-        self,
-        header: pb.CallHeader,
-        inputs: Iterable[tuple[str, pb.Tensor]],
-        field_for: Callable[[str], pb.Tensor],
-        context: Context,
-    ) -> None:
-        """Run a unary call, and put each result in its field of the response."""
-        caller = Caller.of(context)
-        engine = replace(await asyncio.shield(self._engine), budget=self._shares.of(caller))
-        tensors = []
-        for name, tensor in sorted(inputs, key=lambda entry: entry[0]):
-            if tensor.HasField("parameter"):
-                try:
-                    info = engine.store.find(Name.of(tensor.parameter)).describe()
-                except NotFound as error:
-                    await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
-                header.inputs.add(name=name, dtype=info.dtype, shape=info.shape, parameter=tensor.parameter)
-            else:
-                header.inputs.add(name=name, dtype=tensor.dtype, shape=tensor.shape, omitted=tensor.omitted)
-                tensors += [] if tensor.omitted else [tensor]
-        as_values = any(tensor.values for tensor in tensors)
-        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining(), caller.peer)
-        try:
-            plan = call.check()
-            call.admit(plan.input_bytes + plan.result_bytes)
-            arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs)]
-            call.start(arrays, [engine.allocate(slot) for slot in plan.results])
-            await asyncio.shield(call.answered)
-            if not call.error:
-                for name, array in call.results.items():
-                    encode_tensor(array, field_for(plan.signature.names[name]), as_values=as_values)
-        except asyncio.CancelledError:
-            expired = context.time_remaining() == 0
-            call.fail(DeadlineExceeded() if expired else Cancelled())
-            raise
-        except Exception as error:
-            call.fail(error)
-        finally:
-            call.answered.add_done_callback(lambda _: call.close())
-        if call.error:
-            await context.abort_with_status(errors.to_status(call.error))
 
     async def _infer_shape(self, request: pb.InferShapeRequest, context: Context) -> pb.InferShapeResponse:
         header = pb.CallHeader(

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import grpc
 import numpy as np
@@ -13,11 +12,12 @@ from ..protos import lossd_pb2 as pb
 from ..protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, Unavailable
 from ..protos.framing import LARGE_BYTES
 from ..protos.tensors import Array
-from .callers import Caller, Shares, new_request_id
+from .callers import Caller, Shares
 from .calls import Call, Engine
-from .logs import logs_every_request
+from .logs import logs_every_request, new_id
 from .placement import Placement, Tensors
 from .regions import Regions
+from .rpcs import Context
 
 _MOST_UNSENT_REPLIES = 4096  # before the stream stops reading from a caller that does not
 _MOST_FRAMES = 2**16  # in one message, which is handled without a pause
@@ -107,11 +107,9 @@ class _StreamCall(Call):
 
 
 class Stream:
-    def __init__(
-        self, engine: Engine, regions: Regions, shares: Shares, context: "grpc.aio.ServicerContext[Any, Any]"
-    ) -> None:
+    def __init__(self, engine: Engine, regions: Regions, shares: Shares, context: Context) -> None:
         caller = Caller.of(context)
-        self.name, self.peer, self.verbose = caller.name or new_request_id(), caller.peer, logs_every_request()
+        self.name, self.peer, self.verbose = caller.name or new_id(), caller.peer, logs_every_request()
         self._share = shares.of(caller)
         self._engine, self.regions, self._context = replace(engine, budget=self._share), regions, context
         self._calls: dict[int, _StreamCall] = {}

@@ -10,7 +10,7 @@ from support.servers import run_python
 ROOT = Path(__file__).parents[1]
 
 TASKS = ["protos", "server.kernels", "server.task"]
-SCHEDULING = [*TASKS, "server.policy", "server.batches"]
+SCHEDULING = [*TASKS, "server.failures", "server.policy", "server.batches"]
 BELOW_HANDLERS = [
     *SCHEDULING,
     "server.scheduler",
@@ -29,7 +29,9 @@ ALLOWED = {
     "server.task": TASKS,
     "server.ops": TASKS,
     "server.policy": ["server.task"],
-    "server.batches": TASKS,
+    "server.logs": ["protos"],
+    "server.failures": ["protos", "server.kernels", "server.logs"],
+    "server.batches": [*TASKS, "server.failures"],
     "server.scheduler": SCHEDULING,
     "server.parameters": BELOW_HANDLERS,
 }

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ...protos import lossd_pb2 as pb
 from ...protos import parameters_pb2 as messages
 from ...protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError
-from ..batches import as_failure
+from ..failures import as_failure
 from . import training
 from .optimizers import Rule
 from .parameter import Name, Parameter

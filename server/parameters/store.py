@@ -59,11 +59,11 @@ class Store:
     @contextlib.contextmanager
     def room(self, nbytes: int, what: str) -> Iterator[None]:
         """Sets memory aside, for good unless the block fails."""
-        self.budget.settle(nbytes, what)
+        self.budget.reserve_resident(nbytes, what)
         try:
             yield
         except BaseException:
-            self.budget.resident -= nbytes
+            self.budget.release_resident(nbytes)
             raise
 
     async def blank(self, name: Name, spec: Spec, *, trainable: bool, upload: int = 0) -> Parameter:
@@ -80,7 +80,7 @@ class Store:
 
     def remove(self, name: Name) -> bool:
         """Calls that are using it keep its arrays until they end."""
-        self.budget.resident -= self.cost_of(name)
+        self.budget.release_resident(self.cost_of(name))
         if gone := self.own.pop(name, None):
             gone.is_gone = True
         return gone is not None
@@ -88,7 +88,7 @@ class Store:
     def set_state(self, parameter: Parameter, state: dict[str, DeviceArray], *, paid_for: int = 0) -> None:
         """`paid_for` of the arrays are new ones, for which the caller has made room."""
         freed = paid_for if parameter.is_gone else len(parameter.state) + paid_for - len(state)
-        self.budget.resident -= freed * parameter.value.nbytes
+        self.budget.release_resident(freed * parameter.value.nbytes)
         parameter.state = state
 
     def check_own(self, name: Name) -> None:

@@ -38,7 +38,7 @@ async def put(store: Store, request: messages.PutRequest, data: AsyncIterator[by
             await _receive(store.storage, parameter, sent, data)
         existing = await _existing(store, name, stored, request)  # another upload may have ended first
     if existing:
-        store.budget.resident -= nbytes
+        store.budget.release_resident(nbytes)
         return existing
     store.add([parameter])
     return parameter

@@ -1,4 +1,5 @@
 import pickle
+import re
 import traceback
 
 import grpc
@@ -35,7 +36,13 @@ def test_an_error_carries_the_id_of_its_line_in_the_log(server, client):
         assert (line["rpc"], line["level"], line["code"], line["error"]) == (rpc, level, error.reason, str(error))
         assert line["peer"].startswith("ipv4:127.0.0.1:")
         assert error.request_id in "".join(traceback.format_exception(error))
-    assert any("a planted fault" in line.get("traceback", "") for line in server.events(level="error"))
+
+
+def test_the_error_of_a_fault_leads_to_its_traceback(server, client):
+    errors = [client.futures.cross_entropy(*problem(ROWS_THAT_FAIL_TO_RUN, 10)).exception() for _ in range(2)]
+    for error in errors:
+        [line] = server.events(fault_id=re.search(r"as fault (\w+)", str(error))[1])
+        assert "a planted fault" in line["traceback"]
 
 
 def test_a_call_that_its_caller_gave_up_can_be_found(server, client):
