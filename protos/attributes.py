@@ -39,3 +39,7 @@ def decode_attribute(message: pb.Attribute) -> Value | None:
     if field == "integers":
         return tuple(message.integers.values)
     return getattr(message, field) if field else None
+
+
+def decode_attributes(messages: Mapping[str, pb.Attribute]) -> dict[str, Value | None]:
+    return {name: decode_attribute(message) for name, message in messages.items()}

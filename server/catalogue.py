@@ -3,7 +3,8 @@
 from ..protos import lossd_pb2 as pb
 from ..protos.attributes import encode_attribute
 from .ops import OPS
-from .ops.declaration import Attribute, Input
+from .ops.attributes import Attribute
+from .ops.declaration import Input
 
 
 def describe_ops() -> list[pb.OpInfo]:

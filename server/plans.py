@@ -1,7 +1,7 @@
 """All that follows from a call's header, worked out once for the many calls that repeat it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..protos.tensors import Array, Slot, Spec, encode_specs
 from .kernels import Backend
 from .ops import OPS
 from .ops.declaration import Program, gradient_of
+from .results import Results
 from .signatures import Signature, check
 
 _LONGEST_HEADER = 256 * 1024
@@ -47,7 +48,7 @@ class Plan:
     def extended(self, late_results: Sequence[Slot]) -> "Plan":
         """The plan of one call, once its values have told the size of every result."""
         results = (*self.results, *late_results)
-        return replace(self, results=results, reply_header=_reply_header(self.signature, results))
+        return replace(self, results=results, reply_header=_reply_header(self.signature.results, results))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,39 +87,49 @@ _remembered = functools.lru_cache(maxsize=2048)(_judge)
 
 
 def _plan(signature: Signature, backend: Backend) -> Plan:
-    op, residents = signature.op, signature.residents
+    op, residents, tickets = signature.op, signature.residents, signature.tickets
     slots = {name: Slot.of(name, spec) for name, spec in signature.inputs.items()}
-    order = [name for name in slots if name not in (*residents, *signature.omitted)]
-    inputs = tuple(slots[name] for name in order)
-    returned = {} if signature.tickets else signature.results
+    sent = {name: slot for name, slot in slots.items() if name not in (*residents, *signature.omitted)}
+    returned = {} if tickets else signature.results.specs
     results = tuple(Slot.of(name, spec) for name, spec in returned.items() if None not in spec.shape)
+    fits_a_frame = len(results) == len(returned) and all(slot.nbytes < LARGE_BYTES for slot in results)
+    places = {name: place for place, name in enumerate(sent)}
+
     held_whole = frozenset(each.name for each in op.inputs if each.held_whole)
-    held_bytes = sum(slot.nbytes for slot in inputs if slot.name in held_whole)
+    added_in_place = map(gradient_of, held_whole & tickets.keys())
+    program = op.prepare(
+        signature.inputs, signature.attributes, signature.results.specs.keys() - added_in_place, backend
+    )
     # Other resident inputs may be copied to the host, and their gradients are computed before they are added.
-    copied_bytes = sum(slots[name].nbytes for name in (*residents, *signature.tickets) if name not in held_whole)
-    wanted = signature.results.keys() - map(gradient_of, held_whole & signature.tickets.keys())
-    program = op.prepare(signature.inputs, signature.attributes, wanted, backend)
-    all_small = len(results) == len(returned) and all(slot.nbytes < LARGE_BYTES for slot in results)
+    copied = [slots[name] for name in (*residents, *tickets) if name not in held_whole]
+    uploaded = [slot for name, slot in sent.items() if name in held_whole]
+    integers = [slot for slot in slots.values() if slot.dtype.kind in "iu"]
     return Plan(
-        signature,
-        program,
-        inputs,
-        {name: np.broadcast_to(np.zeros((), slots[name].dtype), slots[name].shape) for name in signature.omitted},
-        results,
-        overwrites=tuple(
-            order.index(op.in_place[slot.name]) if op.in_place.get(slot.name) in order else None for slot in results
-        ),
-        inline_sizes=[slot.nbytes for slot in inputs] if all_small else None,
-        input_bytes=sum(slot.nbytes for slot in inputs),
-        checked_bytes=program.shared_bytes + sum(slot.nbytes for slot in slots.values() if slot.dtype.kind in "iu"),
-        result_bytes=sum(slot.nbytes for slot in results),
-        scratch_bytes=_CALL_BYTES + program.scratch_bytes + copied_bytes,
-        device_bytes=program.scratch_bytes + program.shared_bytes + held_bytes,
+        signature=signature,
+        program=program,
+        inputs=tuple(sent.values()),
+        omitted={name: _zeros(slots[name]) for name in signature.omitted},
+        results=results,
+        overwrites=tuple(places.get(op.in_place.get(slot.name, "")) for slot in results),
+        inline_sizes=[slot.nbytes for slot in sent.values()] if fits_a_frame else None,
+        input_bytes=_total_bytes(sent.values()),
+        checked_bytes=program.shared_bytes + _total_bytes(integers),
+        result_bytes=_total_bytes(results),
+        scratch_bytes=_CALL_BYTES + program.scratch_bytes + _total_bytes(copied),
+        device_bytes=program.scratch_bytes + program.shared_bytes + _total_bytes(uploaded),
         held_whole=held_whole,
-        reply_header=_reply_header(signature, results),
+        reply_header=_reply_header(signature.results, results),
     )
 
 
-def _reply_header(signature: Signature, results: tuple[Slot, ...]) -> bytes:
-    named = {signature.names[slot.name]: Spec(slot.shape, slot.dtype) for slot in results}
-    return pb.ReplyHeader(results=encode_specs(named), compact=encode_specs(signature.compact)).SerializeToString()
+def _total_bytes(slots: Iterable[Slot]) -> int:
+    return sum(slot.nbytes for slot in slots)
+
+
+def _zeros(slot: Slot) -> Array:
+    return np.broadcast_to(np.zeros((), slot.dtype), slot.shape)
+
+
+def _reply_header(results: Results, slots: Iterable[Slot]) -> bytes:
+    named = {results.names[slot.name]: Spec(slot.shape, slot.dtype) for slot in slots}
+    return pb.ReplyHeader(results=encode_specs(named), compact=encode_specs(results.compact)).SerializeToString()

@@ -64,7 +64,7 @@ class LossService:
             wanted=request.outputs,
         )
         async with self._reporter.reporting("InferShape", context, op_label(request.op)):
-            return pb.InferShapeResponse(outputs=encode_specs(check(header).results))
+            return pb.InferShapeResponse(outputs=encode_specs(check(header).results.specs))
 
     async def _list_ops(self, request: pb.ListOpsRequest, context: Context) -> pb.ListOpsResponse:
         async with self._reporter.reporting("ListOps", context):

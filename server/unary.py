@@ -99,7 +99,7 @@ class Unary:
             await asyncio.shield(call.answered)
             if not call.error:
                 for name, array in call.results.items():
-                    encode_tensor(array, field_for(plan.signature.names[name]), as_values=as_values)
+                    encode_tensor(array, field_for(plan.signature.results.names[name]), as_values=as_values)
         except asyncio.CancelledError:
             expired = context.time_remaining() == 0
             call.fail(DeadlineExceeded() if expired else Cancelled())

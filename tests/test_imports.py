@@ -17,7 +17,6 @@ BELOW_HANDLERS = [
     "server.ops",
     "server.admission",
     "server.plans",
-    "server.signatures",
 ]
 
 # What each part may import from lossd, beside itself.

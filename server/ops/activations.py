@@ -9,21 +9,8 @@ import numpy as np
 
 from ...protos.tensors import Array
 from ..kernels import Backend, DeviceArray, Launch, Shared, arithmetic_type
-from .declaration import (
-    FINITE,
-    GRAD_OUTPUT,
-    INTEGER,
-    Arrays,
-    Attribute,
-    Attributes,
-    Elements,
-    Input,
-    Op,
-    Output,
-    Program,
-    Specs,
-    axis_from_front,
-)
+from .attributes import FINITE, INTEGER, Attribute, Attributes
+from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs, axis_from_front
 from .stages import Stage, Staged, Stages, count, cut, in_waves, rows_at_once, running_bytes, wave_length
 
 

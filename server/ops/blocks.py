@@ -7,20 +7,8 @@ from typing import NamedTuple
 
 from ...protos.tensors import Shape, Spec
 from ..kernels import Backend, DeviceArray
-from .declaration import (
-    ANY_NUMBER,
-    GRAD_OUTPUT,
-    Arrays,
-    Attribute,
-    Attributes,
-    Elements,
-    Input,
-    Op,
-    Output,
-    Program,
-    Specs,
-    integers,
-)
+from .attributes import ANY_NUMBER, Attribute, Attributes, integers
+from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
 from .padding import Margins, grown, interior, margins_of, padded
 from .stages import Staged, Stages, by_rows, running_bytes, sizes
 

@@ -13,21 +13,9 @@ import numpy as np
 
 from ...protos.tensors import Array, Shape, Spec
 from ..kernels import Backend, Launch, Shared, Window, arithmetic_type
+from .attributes import Attribute, Attributes, integer, pair
 from .convolution import PATCH_SLICES, convolve
-from .declaration import (
-    GRAD_OUTPUT,
-    Arrays,
-    Attribute,
-    Attributes,
-    Elements,
-    Input,
-    Op,
-    Output,
-    Program,
-    Specs,
-    integer,
-    pair,
-)
+from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
 from .stages import Stage, Staged, Stages, count, cut, in_waves, rows_at_once, wave_length
 
 _IMAGES, _FILTERS, _FEATURES = "NGCHW", "GOCYX", "NGOHW"

@@ -1,22 +1,20 @@
 """The parts of an op's declaration, from which validation, InferShape, ListOps and admission derive."""
 
 import abc
-import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...protos.attributes import Value
 from ...protos.tensors import FLOATS, Array, Shape, Spec
 from ..kernels import Backend, DeviceArray
 from ..task import Task
+from .attributes import Attribute, Attributes
 
 Specs: TypeAlias = Mapping[str, Spec]
 Arrays: TypeAlias = Mapping[str, Array]
-Attributes: TypeAlias = Mapping[str, Any]
 
 GRAD_OUTPUT = "grad_output"
 
@@ -44,56 +42,6 @@ class Elements(Enum):
         }[self]
 
 
-class Domain(NamedTuple):
-    """The values of an attribute: in words, and as a function that gives the clean value or None."""
-
-    words: str
-    clean: Callable[[Value], Any]
-
-
-def one_of(*choices: str) -> Domain:
-    def clean(value: Value) -> str | None:
-        return value.lower() if isinstance(value, str) and value.lower() in choices else None
-
-    return Domain(f"one of {', '.join(map(repr, choices))}", clean)
-
-
-def number(words: str, allows: Callable[[float], bool]) -> Domain:
-    def clean(value: Value) -> float | None:
-        return float(value) if isinstance(value, int | float) and type(value) is not bool and allows(value) else None
-
-    return Domain(words, clean)
-
-
-def integer(least: int) -> Domain:
-    return Domain(
-        f"an integer, {least} or more", lambda value: value if type(value) is int and value >= least else None
-    )
-
-
-def integers(least: int) -> Domain:
-    def clean(value: Value) -> tuple[int, ...] | None:
-        return value if isinstance(value, tuple) and all(each >= least for each in value) else None
-
-    return Domain(f"a list of integers, each {least} or more", clean)
-
-
-def pair(least: int) -> Domain:
-    def clean(value: Value) -> tuple[int, ...] | None:
-        both = integers(least).clean((value, value) if type(value) is int else value)
-        return both if both and len(both) == 2 and max(both) < 2**31 else None
-
-    return Domain(f"an integer or a (height, width) pair, from {least} to 2^31 - 1", clean)
-
-
-FLAG = Domain("true or false", lambda value: bool(value) if value in (0, 1) else None)
-INTEGER = Domain("an integer", lambda value: value if type(value) is int else None)
-ANY_NUMBER = number("a number", lambda value: True)
-FINITE = number("a finite number", math.isfinite)
-POSITIVE = number("a finite number above 0", lambda value: 0 < value < math.inf)
-NOT_NEGATIVE = number("a finite number, 0 or more", lambda value: 0 <= value < math.inf)
-
-
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -106,15 +54,6 @@ class Input:
     held_whole: bool = False
     """Whether only kernels read it, as a `Shared` array. A resident one then comes as an array of the device,
     and the op adds its gradient to a GradientSum."""
-
-
-@dataclass(frozen=True)
-class Attribute:
-    name: str
-    doc: str
-    domain: Domain
-    default: Value | None = None
-    required: bool = False
 
 
 @dataclass(frozen=True)

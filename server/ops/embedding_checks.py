@@ -4,7 +4,8 @@ import numpy as np
 
 from ...protos.errors import InvalidArgument
 from ...protos.tensors import Array, Shape, Spec
-from .declaration import Attributes, Specs, agree
+from .attributes import Attributes
+from .declaration import Specs, agree
 from .indices import element
 from .stages import count, sizes
 

@@ -5,26 +5,11 @@ import functools
 from collections.abc import Collection
 
 from ..kernels import Backend
-from .declaration import (
-    FLAG,
-    GRAD_OUTPUT,
-    INTEGER,
-    POSITIVE,
-    Arrays,
-    Attribute,
-    Attributes,
-    Elements,
-    Input,
-    Op,
-    Output,
-    Program,
-    Specs,
-    number,
-    one_of,
-)
+from .attributes import FLAG, INTEGER, POSITIVE, Attribute, Attributes, number, one_of
+from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
 from .embedding_checks import bag_shapes, compact_gradient, embedding_shapes
 from .lookups import Lookups
-from .stages import Staged, Stages, count, running_bytes, sizes
+from .stages import Staged, Stages, byte_count, count, running_bytes, sizes
 
 _INDEX_BYTES = 96  # of the arrays that hold something for each index or bag, and their temporaries
 
@@ -44,7 +29,7 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
         # The mode "max" holds each bag's winners, and a row that is in every bag has a term for each.
         winner_bytes = 8 * count(upstream) * (attributes.get("mode") == "max")
         scratch_bytes += 5 * winner_bytes + 32 * height * ("grad_weight" in wanted)
-        shared_bytes += count(upstream) * upstream.dtype.itemsize + winner_bytes
+        shared_bytes += byte_count(upstream) + winner_bytes
     return Staged(stages, inputs, scratch_bytes, shared_bytes)
 
 

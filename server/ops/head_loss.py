@@ -4,39 +4,24 @@ One pass gives the loss and the hidden states' gradient, as flash attention give
 is summed along with the softmax's divisor. The head's own gradient needs that divisor first, so it takes a second.
 """
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ...protos.tensors import FLOATS, Array
 from ..kernels import Backend, Launch, Shared, arithmetic_type
-from .declaration import GRAD_OUTPUT, Arrays, Attributes, GradientSum
-from .head_tiles import Span, fold_span, head_gradient, hidden_gradient
-from .head_walk import cost, head_of, spans, walk
+from .attributes import Attributes
+from .declaration import GRAD_OUTPUT, Arrays, GradientSum
+from .head_first_pass import blank_state, fold_span, hidden_gradient, merge_state
+from .head_second_pass import head_gradient
+from .head_tiles import Span
+from .head_walk import Spans, head_of, slice_cost, walk
 from .reduction import Reduction, softmax_options, weighted
-from .stages import Stage, Stages, by_rows
+from .stages import Stage, Stages, by_rows, cut
 
 _HEAD_GRADIENTS = {"grad_linear_weight": "grad_matrix", "grad_linear_bias": "grad_bias"}
 _OF_EVERY_ROW = {"lse", "argmax", "entropy"}  # ignored ones too
-_UNDER_THE_PEAK = "total", "moment", "sums"
-
-
-def _merge(state: Mapping[str, Array], part: Mapping[str, Array]) -> None:
-    """Add later classes to the state that `fold_span` describes."""
-    peak = np.maximum(state["peak"], part["peak"])
-    shift = np.where(peak > -np.inf, peak, 0).astype(np.float64)
-    old, new = np.exp(state["peak"] - shift), np.exp(part["peak"] - shift)
-    for name, array in state.items():
-        if name == "argmax":
-            wins = (array >= 0) & ((part["peak"] > state["peak"]) | (part[name] < 0))
-            array[wins] = part[name][wins]
-        elif name in _UNDER_THE_PEAK:
-            np.multiply(array.T, old.astype(array.dtype), array.T)
-            array += (part[name].T * new.astype(array.dtype)).T
-        elif name != "peak":
-            array += part[name]
-    state["peak"][...] = peak
 
 
 class HeadLoss:
@@ -67,22 +52,17 @@ class HeadLoss:
         self._sample_weight = by_position.get("sample_weight", np.ones(1)).astype(np.float64)
         self._scale = np.broadcast_to(self._reduction.scale(by_position), kept.shape)
         of_label = 1 - smoothing if self._probabilities is None else 0.0
-        self._share = np.full(len(kept), of_label) * (1 if weight is None else weight[self._labels])
-        self._mass = self._share + smoothing * (1 if weight is None or not classes else weight.mean(dtype=np.float64))
+        self._label_share = np.full(len(kept), of_label) * (1 if weight is None else weight[self._labels])
+        self._mass = self._label_share + smoothing * (
+            1 if weight is None or not classes else weight.mean(dtype=np.float64)
+        )
 
     def stages(self) -> Stages:
         wanted, total = self._results.keys(), None
         if "normalizer" in self._inputs and wanted <= _HEAD_GRADIENTS.keys() and self._probabilities is None:
             lse = self._inputs["normalizer"].reshape(-1)[self._kept].astype(np.float64)
         else:
-            state = self._blank_state(len(self._kept))
-            yield from walk(
-                self._backend,
-                len(self._kept),
-                self._inputs["linear_weight"],
-                self._launch_fold,
-                lambda rows, part: _merge({name: array[rows] for name, array in state.items()}, part),
-            )
+            state = yield from self._first_pass()
             if self._probabilities is not None:
                 self._mass = state["mass"]
             lse = state["peak"] + np.log(state["total"])
@@ -91,24 +71,20 @@ class HeadLoss:
                 yield from self._hidden_gradient(state, lse)
         self._reduction.finish(self._results, total)
         if wanted & {*_HEAD_GRADIENTS, "grad_target"}:
-            yield self._head_gradient(lse)
+            yield self._second_pass(lse)
+
+    def _first_pass(self) -> Generator[Stage, None, Arrays]:
+        state = self._blank_state(len(self._kept))
+
+        def merge(rows: slice, part: Arrays) -> None:
+            merge_state(cut(state, rows), part)
+
+        yield from walk(self._backend, len(self._kept), self._inputs["linear_weight"], self._launch_fold, merge)
+        return state
 
     def _blank_state(self, rows: int) -> dict[str, Array]:
-        wanted, is_dense = self._results, self._probabilities is not None or self._options.smoothing > 0
-        state = {
-            "peak": np.full(rows, -np.inf, self._real),
-            "total": np.zeros(rows),
-            "picked": np.zeros(rows, self._real),
-        }
-        if is_dense:
-            state |= {"mass": np.zeros(rows), "spread": np.zeros(rows)}
-        if "entropy" in wanted:
-            state["moment"] = np.zeros(rows)
-        if "argmax" in wanted:
-            state["argmax"] = np.zeros(rows, np.int64)
-        if "grad_input" in wanted:
-            state |= {name: np.zeros((rows, self._width), self._real) for name in ["sums", "pull"][: 1 + is_dense]}
-        return state
+        is_dense = self._probabilities is not None or self._options.smoothing > 0
+        return blank_state(rows, self._width, self._real, self._results, is_dense=is_dense)
 
     def _launch_fold(self, rows: slice, classes: range) -> Launch:
         kept = self._kept[rows]
@@ -135,7 +111,7 @@ class HeadLoss:
             self._deliver("entropy", lse - state["moment"] / state["total"])
         if "output" not in self._results:
             return None
-        loss = weighted(np, self._share, lse - state["picked"])
+        loss = weighted(np, self._label_share, lse - state["picked"])
         if "spread" in state:
             loss += state["mass"] * lse - state["spread"]
         if self._options.z_loss:
@@ -152,7 +128,7 @@ class HeadLoss:
         return factor
 
     def _hidden_gradient(self, state: Arrays, lse: Array) -> Stages:
-        cap, of_label = self._options.softcap, self._scale * self._share
+        cap, of_label = self._options.softcap, self._scale * self._label_share
         if cap:
             of_label = of_label * np.maximum(0, 1 - (state["picked"].astype(np.float64) / cap) ** 2)
         factors = {"of_sums": self._of_softmax(lse) / state["total"], "of_label": of_label}
@@ -169,10 +145,10 @@ class HeadLoss:
         if grad is not result:
             self._deliver("grad_input", grad)
 
-    def _head_gradient(self, lse: Array) -> Stage:
+    def _second_pass(self, lse: Array) -> Stage:
         shift, counted = lse.astype(self._real), self._counted
         factor = self._of_softmax(lse) * np.exp(shift - lse)
-        terms = np.array([shift, lse - shift, self._scale, factor, self._scale * self._share], self._real)
+        terms = np.array([shift, lse - shift, self._scale, factor, self._scale * self._label_share], self._real)
         by_position = {
             "hidden": self._hidden[self._kept[counted]],
             "labels": self._labels[counted],
@@ -182,7 +158,7 @@ class HeadLoss:
         grads = {alias: self._results[name] for name, alias in _HEAD_GRADIENTS.items() if name in self._results}
         sums = {name: grad.open() for name, grad in grads.items() if isinstance(grad, GradientSum)}
         rows = len(by_position["labels"])
-        parts = spans(self._backend, self._classes, 4 * max(rows, 16) * self._width)
+        parts = Spans(self._backend, self._classes, 4 * max(rows, 16) * self._width)
 
         def launch(index: int) -> Launch:
             classes = slice(parts[index].start, parts[index].stop)
@@ -194,4 +170,4 @@ class HeadLoss:
             span = Span(parts[index], self._options, adds=bool(sums))
             return Launch(head_gradient, span, reads, writes, shared | in_place, rows, joins=False)
 
-        return Stage(len(parts), cost(rows, len(parts[0]), self._width) if parts else 0, launch)
+        return Stage(len(parts), slice_cost(rows, parts.longest, self._width), launch)

@@ -1,7 +1,7 @@
 """Cuts a pass over a head into slices: blocks of rows, by spans of classes."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from ...protos.tensors import Array
 from ..kernels import Backend, Launch, Shared, arithmetic_type
@@ -19,14 +19,27 @@ def head_of(inputs: Arrays) -> dict[str, Shared]:
     return {alias: Shared(inputs[name]) for name, alias in names.items() if name in inputs}
 
 
-def spans(backend: Backend, classes: int, class_flops: int) -> list[range]:
-    """About equal, and enough of them for every thread to end with the others."""
-    flops = classes * class_flops
-    pieces = min(math.ceil(flops / backend.slice_flops / backend.units) * backend.units, flops // _FEWEST_FLOPS)
-    return [range(part.start, part.stop) for part in cuts(range(classes), aligned(math.ceil(classes / max(1, pieces))))]
+class Spans:
+    """Runs of classes that are about equal, and enough of them for every thread to end with the others.
+
+    They are not listed, since they are counted before admission, for a head that may have any size.
+    """
+
+    def __init__(self, backend: Backend, classes: int, class_flops: int) -> None:
+        flops = classes * class_flops
+        pieces = min(math.ceil(flops / backend.slice_flops / backend.units) * backend.units, flops // _FEWEST_FLOPS)
+        self._starts = range(0, classes, aligned(math.ceil(classes / max(1, pieces))))
+        self.longest = min(classes, self._starts.step)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, index: int) -> range:
+        start = self._starts[index]
+        return range(start, min(start + self._starts.step, self._starts.stop))
 
 
-def cost(rows: int, classes: int, width: int) -> int:
+def slice_cost(rows: int, classes: int, width: int) -> int:
     """Two products, or the reading of their weights, as a Task's `slice_bytes`."""
     return classes * max(4 * rows * (width + 16) // _FLOPS_A_BYTE, 4 * width)
 
@@ -40,21 +53,21 @@ def walk(
     rows: int,
     matrix: Array,
     launch: Callable[[slice, range], Launch],
-    merge: Callable[[slice, Mapping[str, Array]], None],
+    merge: Callable[[slice, Arrays], None],
 ) -> Stages:
     """Launch each block of rows on each span, and `merge` what they write in the order of the classes.
 
     The spans depend on the head alone, so that the few rows of several requests can share its products.
     """
     classes, width = matrix.shape
-    blocks = list(cuts(range(rows), _block_rows(backend, rows)))
-    parts = spans(backend, classes, 4 * backend.tile_rows * width)
     block = _block_rows(backend, rows)
+    blocks = list(cuts(range(rows), block))
+    parts = Spans(backend, classes, 4 * backend.tile_rows * width)
 
     def launch_slice(index: int) -> Launch:
         return launch(blocks[index % len(blocks)], parts[index // len(blocks)])
 
-    work = cost(block, len(parts[0]), width) if parts else 0
+    work = slice_cost(block, parts.longest, width)
     company = Company(id(matrix), block / backend.tile_rows) if len(blocks) == 1 else None
     stage = Stage(len(blocks) * len(parts), work, launch_slice, company=company)
     yield from in_waves(backend, stage, lambda index, done: merge(blocks[index % len(blocks)], done.writes))
@@ -65,7 +78,7 @@ def walk_bytes(backend: Backend, inputs: Specs, row_bytes: int, tiles: int) -> i
     hidden, matrix = inputs["input"], inputs["linear_weight"]
     (*positions, width), (classes, _) = sizes(hidden), sizes(matrix)
     rows = math.prod(positions)
-    block, parts = min(rows, backend.tile_rows), len(spans(backend, classes, 4 * backend.tile_rows * width))
+    block, parts = min(rows, backend.tile_rows), len(Spans(backend, classes, 4 * backend.tile_rows * width))
     slices = min(wave_length(backend), math.ceil(rows / backend.tile_rows) * parts)
     weights = backend.tile_rows  # classes of the head's gradient, or of the head in another type
     if factor_type(backend, hidden.dtype, matrix.dtype) != matrix.dtype:

@@ -7,13 +7,14 @@ from collections.abc import Collection
 
 from ...protos.tensors import FLOATS, Spec
 from ..kernels import Backend, arithmetic_type
-from .declaration import Attribute, Attributes, Elements, Input, Op, Output, Program, Specs, agree, integer, merged
+from .attributes import Attribute, Attributes, integer
+from .declaration import Elements, Input, Op, Output, Program, Specs, agree, merged
 from .head_loss import HeadLoss
 from .head_top_k import top_k
 from .head_walk import walk_bytes
 from .loss_checks import loss_shapes
 from .losses import CROSS_ENTROPY
-from .stages import Staged, count, sizes
+from .stages import Staged, byte_count, sizes
 
 
 def _logits(inputs: Specs, problems: list[str]) -> Spec | None:
@@ -68,13 +69,14 @@ def _top_k_shapes(inputs: Specs, attributes: Attributes, problems: list[str]) ->
 
 def _prepare_loss(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
     (classes, width), itemsize = sizes(inputs["linear_weight"]), arithmetic_type(inputs["input"].dtype).itemsize
-    scratch_bytes = walk_bytes(backend, inputs, 256 + 4 * itemsize * width, tiles=8) + itemsize * classes * (
-        "weight" in inputs
-    )
+    weight_bytes = itemsize * classes if "weight" in inputs else 0
+    scratch_bytes = walk_bytes(backend, inputs, 256 + 4 * itemsize * width, tiles=8) + weight_bytes
     # On a device, a slice also holds its span of the probabilities and of the gradients that are returned.
-    cut = [spec for name, spec in inputs.items() if spec.dtype in FLOATS and name == "target"] * 2
-    cut += [inputs["linear_weight"]] * ("grad_linear_weight" in wanted)
-    shared_bytes = sum(count(spec) * spec.dtype.itemsize for spec in [inputs["input"], *cut])
+    shared_bytes = byte_count(inputs["input"])
+    if inputs["target"].dtype in FLOATS:
+        shared_bytes += 2 * byte_count(inputs["target"])
+    if "grad_linear_weight" in wanted:
+        shared_bytes += byte_count(inputs["linear_weight"])
     return Staged(lambda *arrays: HeadLoss(backend, attributes, *arrays).stages(), inputs, scratch_bytes, shared_bytes)
 
 

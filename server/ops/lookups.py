@@ -8,7 +8,8 @@ import numpy as np
 
 from ...protos.tensors import Array, Spec
 from ..kernels import Backend, DeviceArray, Shared, arithmetic_type
-from .declaration import GRAD_OUTPUT, Arrays, Attributes, GradientSum
+from .attributes import Attributes
+from .declaration import GRAD_OUTPUT, Arrays, GradientSum
 from .embedding_checks import SPARSE_INDICES, SPARSE_VALUES, bounds_of
 from .indices import check_below
 from .segments import Segments, by_segments, gather_reduce, sort_by, starts_of_runs

@@ -5,7 +5,8 @@ import numpy as np
 from ...protos.errors import InvalidArgument
 from ...protos.tensors import FLOATS, Array, Shape, Spec
 from ..kernels import arithmetic_type
-from .declaration import Attributes, Specs, agree, merged
+from .attributes import Attributes
+from .declaration import Specs, agree, merged
 from .indices import are_below, element
 from .rows import class_axis
 

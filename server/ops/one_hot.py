@@ -8,7 +8,8 @@ import numpy as np
 from ...protos.errors import InvalidArgument
 from ...protos.tensors import Spec
 from ..kernels import Backend, DeviceArray
-from .declaration import Arrays, Attribute, Attributes, Domain, Elements, Input, Op, Output, Program, Specs
+from .attributes import Attribute, Attributes, Domain
+from .declaration import Arrays, Elements, Input, Op, Output, Program, Specs
 from .indices import check_below, element
 from .stages import Staged, Stages, by_rows, count, running_bytes, sized
 

@@ -8,22 +8,9 @@ import numpy as np
 
 from ...protos.tensors import Shape, Spec
 from ..kernels import Backend, DeviceArray, arithmetic_type
+from .attributes import ANY_NUMBER, Attribute, Attributes, integers, one_of
 from .conversions import convert, converted
-from .declaration import (
-    ANY_NUMBER,
-    GRAD_OUTPUT,
-    Arrays,
-    Attribute,
-    Attributes,
-    Elements,
-    Input,
-    Op,
-    Output,
-    Program,
-    Specs,
-    integers,
-    one_of,
-)
+from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
 from .stages import Staged, Stages, by_rows, running_bytes, sizes
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]  # before and after, on each axis

@@ -7,7 +7,8 @@ import numpy as np
 
 from ...protos.tensors import FLOATS, Array
 from ..kernels import DeviceArray, SoftmaxOptions
-from .declaration import GRAD_OUTPUT, Arrays, Attributes
+from .attributes import Attributes
+from .declaration import GRAD_OUTPUT, Arrays
 from .loss_checks import weigh_labels
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from ...protos.tensors import Array, Shape, Spec
 from ..kernels import Backend
 from .declaration import axis_from_front
+from .stages import sizes
 
 _POSITION_BYTES = 32  # beside its classes: a position's label, scale, loss and their temporaries
 _SHORTEST_RUN = 64  # on the inner axis, so that slices seldom share a cache line
@@ -24,7 +25,7 @@ class Rows:
     """The cuts depend on the request alone, so its sums round the same way whatever else the server does."""
 
     def __init__(self, spec: Spec, axis: int, backend: Backend) -> None:
-        shape = [size or 0 for size in spec.shape]
+        shape = sizes(spec)
         axis %= len(shape)
         outer, classes, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
         self.classes, self.positions = classes, outer * inner

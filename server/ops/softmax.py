@@ -8,19 +8,8 @@ import numpy as np
 from ...protos.tensors import FLOATS, Array
 from ..kernels import Backend, Launch, SoftmaxOptions, arithmetic_type
 from ..task import Task
-from .declaration import (
-    GRAD_OUTPUT,
-    INTEGER,
-    Arrays,
-    Attribute,
-    Attributes,
-    Elements,
-    Input,
-    Op,
-    Output,
-    Program,
-    Specs,
-)
+from .attributes import INTEGER, Attribute, Attributes
+from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
 from .rows import Rows, class_axis
 
 

@@ -98,6 +98,10 @@ def count(spec: Spec) -> int:
     return math.prod(sizes(spec))
 
 
+def byte_count(spec: Spec) -> int:
+    return count(spec) * spec.dtype.itemsize
+
+
 def rows_at_once(backend: Backend, rows: int, row_bytes: int) -> int:
     """How many rows make a slice. Slices are about equal and come in pairs, so that threads end together."""
     slices = math.ceil(rows / max(1, backend.slice_bytes // max(1, row_bytes)))

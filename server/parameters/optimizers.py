@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...protos import parameters_pb2 as messages
+from ...protos.attributes import decode_attributes
 from ...protos.errors import InvalidArgument, quoted
 from ..kernels import Update
-from ..ops.declaration import FLAG, NOT_NEGATIVE, Attribute, Attributes, number
-from ..signatures import check_attributes
+from ..ops.attributes import FLAG, NOT_NEGATIVE, Attribute, Attributes, check_attributes, number
 
 
 class Step(NamedTuple):
@@ -96,7 +96,7 @@ class Rule(NamedTuple):
                 f"the optimizer is {quoted(message.algorithm)}, but must be one of {', '.join(_ALGORITHMS)}."
             )
         problems: list[str] = []
-        options = check_attributes(_ALGORITHMS[algorithm][1], message.options, problems)
+        options = check_attributes(_ALGORITHMS[algorithm][1], decode_attributes(message.options), problems)
         scale = message.scale if message.HasField("scale") else 1.0
         if options.get("nesterov") and (options.get("dampening") or not options.get("momentum")):
             problems.append("nesterov needs a momentum and no dampening.")

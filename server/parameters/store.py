@@ -1,13 +1,13 @@
 """The server's parameters by name, and the memory that they take."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 
 from ...protos.errors import InvalidArgument, NotFound, quoted
 from ...protos.tensors import Spec
 from ..admission import Budget
 from ..kernels import DeviceArray
+from ..ops.stages import byte_count, sizes
 from .parameter import Name, Parameter
 from .storage import Storage
 
@@ -24,7 +24,7 @@ def check_name(what: str, name: str, *, may_be_empty: bool = False) -> None:
 
 def bytes_of(spec: Spec, arrays: int) -> int:
     """What a parameter with so many arrays takes from the budget."""
-    return _OBJECT_BYTES + arrays * math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
+    return _OBJECT_BYTES + arrays * byte_count(spec)
 
 
 class Store:
@@ -68,7 +68,7 @@ class Store:
 
     async def blank(self, name: Name, spec: Spec, *, trainable: bool, upload: int = 0) -> Parameter:
         """Zeros, for which the caller has made room. Calls find it once it is added."""
-        shape = tuple(size or 0 for size in spec.shape)
+        shape = sizes(spec)
         value = await self.storage.full(shape, spec.dtype)
         grad = await self.storage.full(shape, spec.dtype) if trainable else None
         return Parameter(name, value, grad, upload=upload)

@@ -1,4 +1,6 @@
 import math
+import re
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -38,6 +40,16 @@ def test_the_sdk_raises_too_large_without_reading_the_tensor(client):
     with pytest.raises(TooLarge, match=r"needs 4\S* TiB"):
         client.forward("log_softmax", input=four_terabytes)
     assert_works(client, LARGE)
+
+
+def test_a_head_of_any_size_is_refused_without_work_in_proportion_to_it(gated, gated_client):
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{gated.process.pid}/status").read_text())[1])
+
+    before, head = peak_bytes(), np.broadcast_to(np.float32(0), (2**34, 1024))
+    with pytest.raises(TooLarge):
+        gated_client.linear_cross_entropy(np.zeros((2, 1024), np.float32), head, [0, 1])
+    assert peak_bytes() - before < MEMORY_LIMIT
 
 
 def test_small_inputs_with_outputs_that_do_not_fit_are_refused(gated, gated_client):
