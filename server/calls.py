@@ -24,7 +24,7 @@ from .logs import log_request
 from .metrics import Metrics
 from .parameters.leases import Lease
 from .parameters.store import Store
-from .plans import Plan, judge
+from .plans import Plan, Verdict, judge
 from .scheduler import Job, Scheduler
 from .task import Task
 
@@ -57,6 +57,7 @@ class Call(abc.ABC):
     counted = True  # in the metrics
     copies = 1  # of each tensor that the way it travels makes
     _reserved = _reserved_on_device = 0
+    _verdict = Verdict("Stream", "unknown", "")  # until its header has one
     _job: Job | None = None
     _lease: Lease | None = None
     _preparing: asyncio.Task[None] | None = None
@@ -64,18 +65,18 @@ class Call(abc.ABC):
     _answered = False
     _must_end = False  # because it may have begun to add to a gradient
 
-    def __init__(self, engine: Engine, header: bytes, timeout: float | None) -> None:
+    def __init__(self, engine: Engine, timeout: float | None) -> None:
         self._engine = engine
         self._arrived = time.monotonic()
         self._deadline = math.inf if timeout is None else self._arrived + timeout
-        self._verdict = judge(header, engine.backend)
 
     @abc.abstractmethod
     def answer(self) -> None:
         """Called once, with `error` or `results` set. Send the reply, and then call `close`."""
 
-    def check(self) -> Plan:
+    def check(self, header: bytes) -> Plan:
         """The header's plan, which `plan` then holds. Raises if there is none, or no parameter that it names."""
+        self._verdict = judge(header, self._engine.backend)
         if isinstance(self._verdict.plan, str):
             raise InvalidArgument(self._verdict.plan)
         self.plan = self._verdict.plan

@@ -1,8 +1,11 @@
 """Chooses the back end that `--device` asks for."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
+
+import platformdirs
 
 from .admission import Budget, in_units
 from .failures import StartupError
@@ -23,9 +26,16 @@ class Device(NamedTuple):
 
 def open_device(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
     """Returns once its kernels are compiled."""
+    _make_kernel_cache()
     device = _open_chosen(settings, metrics, on_lost)
     metrics.record_device(device.backend.name, device.backend.workers)
     return device
+
+
+def _make_kernel_cache() -> None:
+    """The back ends run what they find in it, so it is its user's alone. They manage without one."""
+    with contextlib.suppress(OSError):
+        platformdirs.user_cache_path("lossd").mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _open_chosen(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:

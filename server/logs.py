@@ -30,11 +30,17 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a caller leaves while its reply is on the way, unless it has heard of that first."""
+    return not str(record.msg).startswith("ExecuteBatchError raised in core")
+
+
 def start_logging(level: str, *, as_json: bool) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(handlers=[handler])
     logging.captureWarnings(True)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     logging.getLogger("lossd").setLevel(level.upper())
 
 

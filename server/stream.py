@@ -40,9 +40,9 @@ class _StreamCall(Call):
 
     def receive(self, stream: "Stream", frame: pb.CallFrame, call_id: int, timeout: float | None) -> None:
         self._stream, self.id = stream, call_id
+        plan, data = self.check(frame.header), frame.data[:]
         if timeout and not timeout > 0:
             raise InvalidArgument(f"timeout is {timeout}, but must be 0 or more.")
-        plan, data = self.check(), frame.data[:]
         if list(map(len, data)) == plan.inline_sizes:  # all is small and here, so there is nothing to place
             self.admit(plan.input_bytes + plan.result_bytes)
             inputs = [np.ndarray(slot.shape, slot.dtype, each) for slot, each in zip(plan.inputs, data)]
@@ -181,7 +181,7 @@ class Stream:
             call_id, timeout = frame.id, frame.timeout or None
             if call_id in self._calls:
                 raise InvalidArgument(f"call {call_id} is already in flight on this stream.")
-            self._calls[call_id] = call = _StreamCall(self._engine, frame.header, timeout)
+            self._calls[call_id] = call = _StreamCall(self._engine, timeout)
             try:
                 call.receive(self, frame, call_id, timeout)
             except Exception as error:

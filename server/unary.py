@@ -22,8 +22,8 @@ from .rpcs import Context, Reporter
 class _UnaryCall(Call):
     copies = 4  # between gRPC's buffers, protobuf's and ours
 
-    def __init__(self, engine: Engine, header: bytes, timeout: float | None, peer: str) -> None:
-        super().__init__(engine, header, timeout)
+    def __init__(self, engine: Engine, timeout: float | None, peer: str) -> None:
+        super().__init__(engine, timeout)
         self._peer = peer
         self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -90,9 +90,9 @@ class Unary:
         except NotFound as error:
             await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
         as_values = any(tensor.values for tensor in tensors)
-        call = _UnaryCall(engine, header.SerializeToString(deterministic=True), context.time_remaining(), caller.peer)
+        call = _UnaryCall(engine, context.time_remaining(), caller.peer)
         try:
-            plan = call.check()
+            plan = call.check(header.SerializeToString(deterministic=True))
             call.admit(plan.input_bytes + plan.result_bytes)
             arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs)]
             call.start(arrays, [engine.allocate(slot) for slot in plan.results])
@@ -102,7 +102,7 @@ class Unary:
                     encode_tensor(array, field_for(plan.signature.results.names[name]), as_values=as_values)
         except asyncio.CancelledError:
             expired = context.time_remaining() == 0
-            call.fail(DeadlineExceeded() if expired else Cancelled())
+            call.fail(DeadlineExceeded("the call's deadline passed.") if expired else Cancelled("the caller has left."))
             raise
         except Exception as error:
             call.fail(error)

@@ -1,10 +1,12 @@
 import contextlib
+import os
 import signal
 import socket
 import stat
 import time
 from pathlib import Path
 
+import platformdirs
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -138,6 +140,12 @@ def test_an_address_that_cannot_be_had_is_reported(short_folder, flag, address, 
 def test_only_its_user_can_reach_a_servers_sockets(unix_server):
     path = Path(unix_server.address.removeprefix("unix:"))
     assert [stat.S_IMODE(each.stat().st_mode) for each in path.parent.glob("socket*")] == [0o600, 0o600]
+
+
+def test_the_kernel_cache_is_its_users_alone(tmp_path):
+    kernels = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("lossd")  # which spares a compilation
+    with Server(env={"XDG_CACHE_HOME": str(tmp_path), "NUMBA_CACHE_DIR": kernels}):
+        assert (tmp_path / "lossd").stat().st_mode & 0o777 == 0o700
 
 
 def test_a_socket_path_may_have_any_characters_and_a_dead_servers_socket_is_replaced(short_folder):

@@ -3,13 +3,14 @@ import re
 import traceback
 
 import grpc
+import numpy as np
 import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
-from support.gates import ROWS_THAT_FAIL_TO_RUN, GatedServer
+from support.gates import ROWS_THAT_FAIL_TO_PLAN, ROWS_THAT_FAIL_TO_RUN, GatedServer
 from support.problems import SMALL, assert_works, problem
 from support.servers import eventually
-from support.wire import open_channel, raw_stream
+from support.wire import call_frame, open_channel, raw_stream, tensor
 
 from lossd.client import connect
 from lossd.protos import lossd_pb2 as pb
@@ -43,6 +44,27 @@ def test_the_error_of_a_fault_leads_to_its_traceback(server, client):
     for error in errors:
         [line] = server.events(fault_id=re.search(r"as fault (\w+)", str(error))[1])
         assert "a planted fault" in line["traceback"]
+
+
+def test_a_fault_in_one_calls_plan_spares_the_others_on_its_stream(server):
+    with open_channel(server.address) as channel, raw_stream(channel) as stream:
+        stream.send(call_frame(1, *problem(ROWS_THAT_FAIL_TO_PLAN, 10)), call_frame(2, *problem(*SMALL)))
+        assert {reply.id: reply.error.reason for reply in stream.rest()} == {1: "INTERNAL", 2: ""}
+
+
+def test_a_caller_that_leaves_during_its_reply_is_no_error(server):
+    def replies():
+        return len(server.events(op="one_hot", code="OK"))
+
+    request = pb.ForwardRequest(op="one_hot", inputs={"input": tensor(np.array([2**20]))}).SerializeToString()
+    before = server.events(level="error")
+    for sent in range(10):
+        with open_channel(server.address, ("grpc.http2.bdp_probe", 0)) as channel:
+            unread = channel.unary_stream("/lossd.v1.LossService/Forward")(request)
+            eventually(lambda sent=sent: replies() > sent)
+            server.wait_until_idle()
+            unread.cancel()
+    assert server.events(level="error") == before
 
 
 def test_a_call_that_its_caller_gave_up_can_be_found(server, client):

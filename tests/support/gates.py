@@ -13,8 +13,8 @@ from lossd.client import connect
 from .problems import problem
 from .servers import FIND_SUPPORT, Server, eventually
 
-# A request with this many rows meets a fault: in its kernel, or while its batch is put together.
-ROWS_THAT_FAIL_TO_RUN, ROWS_THAT_FAIL_TO_JOIN = 113, 117
+# A request with this many rows meets a fault: in its kernel, while its batch is put together, or in its plan.
+ROWS_THAT_FAIL_TO_RUN, ROWS_THAT_FAIL_TO_JOIN, ROWS_THAT_FAIL_TO_PLAN = 113, 117, 119
 
 MEMORY_LIMIT = 64 * 2**20
 
@@ -23,8 +23,9 @@ def plant(folder):
     """Runs in the server's process."""
     from lossd.server.kernels import Launch
     from lossd.server.kernels.cpu import CpuBackend
+    from lossd.server.ops.rows import Rows
 
-    warm_up, run, key = CpuBackend.__init__, CpuBackend.run, Launch.key
+    warm_up, run, key, cut_rows = CpuBackend.__init__, CpuBackend.run, Launch.key, Rows.__init__
 
     def pass_gate():
         while Path(folder, "shut").exists():
@@ -48,6 +49,12 @@ def plant(folder):
             raise RuntimeError("a planted fault")
         return key(self)
 
+    def faulty_rows(self, spec, *arguments):
+        if spec.shape[0] == ROWS_THAT_FAIL_TO_PLAN:
+            raise RuntimeError("a planted fault")
+        cut_rows(self, spec, *arguments)
+
+    Rows.__init__ = faulty_rows
     CpuBackend.__init__, CpuBackend.run, Launch.key = gated_warm_up, gated_run, faulty_key
     CpuBackend.inline_bytes = -1  # or a small call would wait at the gate on the event loop
 
