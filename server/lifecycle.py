@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import warnings
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
@@ -17,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 from ..protos import sharing
 from ..protos.addresses import unix_path
 from ..protos.pool import Pool, keep_chunks_on_the_heap, private_block
+from . import memfd
 from .admission import Budget, in_units
 from .callers import Shares
 from .calls import Engine
@@ -113,7 +113,7 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         address = listen(server, settings.listen, security.credentials)
         stack.callback(asyncio.create_task(security.follow_files()).cancel)
         exported = settings.metrics and stack.enter_context(export_metrics(metrics, settings.metrics, status.is_ready))
-        if (path := unix_path(address)) and hasattr(os, "memfd_create"):
+        if (path := unix_path(address)) and memfd.IS_AVAILABLE:
             await stack.enter_async_context(regions.serve(sharing.socket_beside(path)))
         await status.report(ready=False)
         await server.start()

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import logging
 import mmap
@@ -16,6 +15,7 @@ from pathlib import Path
 from ..protos import sharing
 from ..protos.errors import InvalidArgument, Unavailable
 from ..protos.tensors import Array, Slot
+from . import memfd
 
 _log = logging.getLogger(__name__)
 
@@ -105,11 +105,8 @@ class Regions:
             return False
         with contextlib.ExitStack() as stack:
             try:
-                descriptor = os.memfd_create("lossd", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+                descriptor = memfd.create_sealed(size)
                 stack.callback(os.close, descriptor)
-                os.ftruncate(descriptor, size)
-                # A client that could shrink the region could kill the server with SIGBUS.
-                fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
                 memory = mmap.mmap(descriptor, size)
             except OSError:  # out of descriptors or memory, which must not end the session and its calls
                 return False
