@@ -64,7 +64,7 @@ def chunks_of(arrays: Iterable[Array]) -> Iterator[Array]:
             yield from (flat[start : start + CHUNK_BYTES] for start in range(0, len(flat), CHUNK_BYTES))
         else:
             pieces: Iterable[Any] = np.nditer(  # type: ignore[call-overload]  # the stubs misspell "contig"
-                array,
+                np.atleast_1d(array),  # NumPy 2.1 leaves a scalar's buffer unfilled
                 flags=["external_loop", "buffered"],
                 op_flags=[["readonly", "contig"]],
                 op_dtypes=[array.dtype.newbyteorder("=")],
