@@ -142,6 +142,13 @@ def test_only_its_user_can_reach_a_servers_sockets(unix_server):
     assert [stat.S_IMODE(each.stat().st_mode) for each in path.parent.glob("socket*")] == [0o600, 0o600]
 
 
+def test_a_python_that_was_built_without_memfd_shares_memory_all_the_same():
+    as_in_conda = "import fcntl, os; vars(os).pop('memfd_create', None); vars(fcntl).pop('F_ADD_SEALS', None)"
+    with Server(unix=True, prelude=as_in_conda) as server, connect(server.address) as client:
+        assert_works(client, LARGE)
+        assert server.metric("lossd_shared_regions") > 0
+
+
 def test_the_kernel_cache_is_its_users_alone(tmp_path):
     kernels = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("lossd")  # which spares a compilation
     with Server(env={"XDG_CACHE_HOME": str(tmp_path), "NUMBA_CACHE_DIR": kernels}):

@@ -10,10 +10,9 @@ import numpy as np
 import pytest
 from support.gates import on_unix
 from support.problems import LARGE, assert_works, problem
-from support.servers import Server, eventually
+from support.servers import eventually
 from support.wire import call_frame, open_channel, raw_stream
 
-from lossd.client import connect
 from lossd.protos import sharing
 
 pytestmark = on_unix
@@ -114,13 +113,6 @@ def test_a_server_that_is_out_of_descriptors_refuses_a_region_and_keeps_the_sess
     with scarce_descriptors(gated.process.pid):
         assert session.create(1) == (0, [])
     assert session.create(1)[0]
-
-
-def test_a_python_that_was_built_without_memfd_shares_memory_all_the_same():
-    as_in_conda = "import fcntl, os; vars(os).pop('memfd_create', None); vars(fcntl).pop('F_ADD_SEALS', None)"
-    with Server(unix=True, prelude=as_in_conda) as server, connect(server.address) as client:
-        assert_works(client, LARGE)
-        assert server.metric("lossd_shared_regions") > 0
 
 
 @contextlib.contextmanager
