@@ -1,13 +1,13 @@
 """The server's parameters by name, and the memory that they take."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 
 from ...protos.errors import InvalidArgument, NotFound, quoted
 from ...protos.tensors import Spec
 from ..admission import Budget
 from ..kernels import DeviceArray
+from ..ops.stages import byte_count, sizes
 from .parameter import Name, Parameter
 from .storage import Storage
 
@@ -24,7 +24,7 @@ def check_name(what: str, name: str, *, may_be_empty: bool = False) -> None:
 
 def bytes_of(spec: Spec, arrays: int) -> int:
     """What a parameter with so many arrays takes from the budget."""
-    return _OBJECT_BYTES + arrays * math.prod(size or 0 for size in spec.shape) * spec.dtype.itemsize
+    return _OBJECT_BYTES + arrays * byte_count(spec)
 
 
 class Store:
@@ -59,16 +59,16 @@ class Store:
     @contextlib.contextmanager
     def room(self, nbytes: int, what: str) -> Iterator[None]:
         """Sets memory aside, for good unless the block fails."""
-        self.budget.settle(nbytes, what)
+        self.budget.reserve_resident(nbytes, what)
         try:
             yield
         except BaseException:
-            self.budget.resident -= nbytes
+            self.budget.release_resident(nbytes)
             raise
 
     async def blank(self, name: Name, spec: Spec, *, trainable: bool, upload: int = 0) -> Parameter:
         """Zeros, for which the caller has made room. Calls find it once it is added."""
-        shape = tuple(size or 0 for size in spec.shape)
+        shape = sizes(spec)
         value = await self.storage.full(shape, spec.dtype)
         grad = await self.storage.full(shape, spec.dtype) if trainable else None
         return Parameter(name, value, grad, upload=upload)
@@ -80,7 +80,7 @@ class Store:
 
     def remove(self, name: Name) -> bool:
         """Calls that are using it keep its arrays until they end."""
-        self.budget.resident -= self.cost_of(name)
+        self.budget.release_resident(self.cost_of(name))
         if gone := self.own.pop(name, None):
             gone.is_gone = True
         return gone is not None
@@ -88,7 +88,7 @@ class Store:
     def set_state(self, parameter: Parameter, state: dict[str, DeviceArray], *, paid_for: int = 0) -> None:
         """`paid_for` of the arrays are new ones, for which the caller has made room."""
         freed = paid_for if parameter.is_gone else len(parameter.state) + paid_for - len(state)
-        self.budget.resident -= freed * parameter.value.nbytes
+        self.budget.release_resident(freed * parameter.value.nbytes)
         parameter.state = state
 
     def check_own(self, name: Name) -> None:
