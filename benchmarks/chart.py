@@ -5,6 +5,7 @@ import sys
 from html import escape
 
 LABELS, BARS, ROW, MARGIN = 430, 300, 26, 12  # pixels
+STYLE = "font: 13px sans-serif"
 
 
 def ratios(table):
@@ -20,7 +21,7 @@ def ratios(table):
 def svg(rows):
     unit, bottom = BARS / max(ratio for _, ratio in rows), MARGIN + ROW * len(rows)
     width, height = LABELS + BARS + 60, bottom + ROW + MARGIN
-    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif" font-size="13">'
+    yield f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" style="{STYLE}">'
     yield f'<rect width="{width}" height="{height}" fill="white"/>'
     for index, (label, ratio) in enumerate(rows):
         top = MARGIN + ROW * index

@@ -29,10 +29,10 @@ vars(emulator.cupy.cuda.runtime).update(getDeviceCount=lambda: 2, setDevice=choo
 
 # Each has what is done to the server's process, the device asked for, the cause and the mend.
 OBSTACLES = {
-    "no CuPy": (NO_CUPY, "cuda", "CuPy cannot be imported", "pip install 'lossd[cuda13]'"),
+    "no CuPy": (NO_CUPY, "cuda", "CuPy cannot be imported", "pip install '.[cuda13]'"),
     "no driver": (NO_DRIVER, "cuda", "the NVIDIA driver is missing", "Install or update it"),
-    "no compiler": (NO_COMPILER, "cuda", "libnvrtc.so.13 is missing", "pip install 'lossd[cuda13]'"),
-    "no cuBLAS": (NO_CUBLAS, "cuda", "libcublasLt.so.13 is missing", "pip install 'lossd[cuda13]'"),
+    "no compiler": (NO_COMPILER, "cuda", "libnvrtc.so.13 is missing", "pip install '.[cuda13]'"),
+    "no cuBLAS": (NO_CUBLAS, "cuda", "libcublasLt.so.13 is missing", "pip install '.[cuda13]'"),
     "an old GPU": (OLD_GPU, "cuda:0", "compute capability 7.5", "Choose a newer GPU"),
     "no such GPU": (INSTALL, "cuda:3", "there is no GPU 3", "Choose from cuda:0"),
     "the real CuPy": ("import os; os.environ['CUDA_VISIBLE_DEVICES'] = ''", "cuda", "driver", "GPU"),

@@ -9,7 +9,7 @@ from ..errors import DeviceUnavailable
 _OLDEST_ARCHITECTURE = 80  # the first that rounds to bfloat16
 _INSUFFICIENT_DRIVER = 35  # the runtime's status, also when there is no driver at all
 
-INSTALL = "pip install 'lossd[cuda13]', or 'lossd[cuda12]' if nvidia-smi shows CUDA version 12"
+INSTALL = "pip install '.[cuda13]' in lossd's checkout, or '.[cuda12]' if nvidia-smi shows CUDA version 12"
 
 
 class Gpu(NamedTuple):
