@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import platformdirs
 
 FOLDER = Path(__file__).parent
-_OPTIONS = "--std=c++17", "--generate-line-info", "--ptxas-options=--verbose"
+# Without `-default-device`, NVRTC 13.0 takes a generic lambda for a host function, and refuses it.
+_OPTIONS = "--std=c++17", "-default-device", "--generate-line-info", "--ptxas-options=--verbose"
 
 
 class Source(NamedTuple):
