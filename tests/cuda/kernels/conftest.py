@@ -1,6 +1,16 @@
 """`make gpu-check` also runs this folder under compute-sanitizer."""
 
+import importlib
+
 import pytest
+from support import emulator
+from support.launches import cuda_backend
+
+
+@pytest.fixture(scope="module")
+def backend(real_gpu):
+    """Shared, since the sanitizer patches every kernel each time that it is loaded."""
+    return cuda_backend(importlib.import_module("cupy") if real_gpu else emulator.cupy)
 
 
 @pytest.fixture(autouse=True)
