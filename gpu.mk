@@ -6,7 +6,10 @@ GPU_MAKE := $(MAKE) --file $(lastword $(MAKEFILE_LIST)) --no-print-directory
 GPU_SITE := $(CURDIR)/build/gpu-check
 GPU_ENV := PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1
 GPU_PYTEST := -m pytest --gpu --quiet -p no:cacheprovider
-GPU_TESTS := gpu-tests-ops gpu-tests-cuda gpu-tests-parameters
+# A process for each file, since a server compiles CuPy's kernels one at a time.
+GPU_TESTS := $(addprefix gpu-,$(wildcard $(addsuffix /test_*.py,tests/ops tests/cuda tests/parameters)) tests/cuda/kernels)
+# This leaves the benchmark its time. On an interrupt pytest still reports the failures so far.
+GPU_LIMIT := timeout --signal INT --kill-after 10 240
 SANITIZERS := $(addprefix gpu-,memcheck racecheck synccheck)
 DEPENDENCIES = $(shell $(PYTHON) -c 'import json, tomllib; \
 	print(*map(json.dumps, tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"]))')
@@ -23,7 +26,7 @@ gpu-check: gpu-site
 # All but CuPy, PyTorch, Numba, NumPy and pytest, which must stay the machine's own.
 gpu-wheels:
 	rm -f $(WHEELS)/*.whl
-	$(DOWNLOAD) $(filter-out "numba%,$(DEPENDENCIES)) onnx
+	$(DOWNLOAD) $(filter-out "numba%,$(DEPENDENCIES)) onnx trustme
 	$(DOWNLOAD) --no-deps liger-kernel pytest-timeout
 	rm $(WHEELS)/numpy-*.whl
 
@@ -34,11 +37,11 @@ gpu-site:
 	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
 		--target $(GPU_SITE) $(WHEELS)/*.whl)
 
-$(GPU_TESTS): gpu-tests-%:
-	$(GPU_ENV) $(PYTHON) $(GPU_PYTEST) tests/$*
+$(GPU_TESTS): gpu-%:
+	$(GPU_ENV) $(GPU_LIMIT) $(PYTHON) $(GPU_PYTEST) $*
 
 $(SANITIZERS): gpu-%:
-	$(GPU_ENV) timeout 240 compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
+	$(GPU_ENV) $(GPU_LIMIT) compute-sanitizer --tool $* --error-exitcode 1 --report-api-errors no \
 		$(PYTHON) $(GPU_PYTEST) tests/cuda/kernels
 
 gpu-bench:
