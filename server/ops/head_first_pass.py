@@ -2,10 +2,11 @@
 
 Each span of classes is folded into a state for each row, and the spans' states merge exactly:
 
-    peak    max z                       mass     Σ dense                moment  Σ exp(z − peak)·z
-    total   Σ exp(z − peak)             spread   Σ dense·z              argmax  where the peak is
+    peak    max z                       mass     Σ dense                moment  Σ exp(z − peak)·(z − peak)
+    total   Σ exp(z − peak)             spread   Σ dense·(z − peak)     argmax  where the peak is
     picked  the label's z, or 0         pull     Σ dense·z′·matrix      sums    Σ exp(z − peak)·z′·matrix
 
+Sums over z − peak keep their digits where all logits are large.
 The first NaN wins `argmax` for good, and stands there as the complement of its class.
 """
 
@@ -21,6 +22,7 @@ from .head_tiles import Head, Span
 from .reduction import weighted
 
 _UNDER_THE_PEAK = "total", "moment", "sums"
+_FROM_THE_PEAK = {"moment": "total", "spread": "mass"}  # sums over z − peak, and the sums of their weights
 
 
 def blank_state(rows: int, width: int, real: np.dtype, wanted: Collection[str], *, is_dense: bool) -> dict[str, Array]:
@@ -39,10 +41,18 @@ def blank_state(rows: int, width: int, real: np.dtype, wanted: Collection[str], 
     return state
 
 
+def _shift(xp: Any, peak: DeviceArray) -> DeviceArray:
+    """What stands for the peak in z − peak."""
+    return xp.where(peak > -np.inf, peak, 0)
+
+
 def merge_state(state: Arrays, part: Arrays) -> None:
     """Add later classes to a state."""
     peak = np.maximum(state["peak"], part["peak"])
-    shift = np.where(peak > -np.inf, peak, 0).astype(np.float64)
+    shift = _shift(np, peak).astype(np.float64)
+    for each in state, part:
+        for name in _FROM_THE_PEAK.keys() & each.keys():
+            each[name][...] += weighted(np, each[_FROM_THE_PEAK[name]], _shift(np, each["peak"]) - shift)
     old, new = np.exp(state["peak"] - shift), np.exp(part["peak"] - shift)
     for name, array in state.items():
         if name == "argmax":
@@ -78,6 +88,7 @@ def fold_span(
 
     for tile in head.tiles(hidden):
         first, logits, before = tile.classes.start, tile.logits, None if is_plain else peak.copy()
+        total_before = state["total"].copy() if "moment" in state else None
         terms = head.factor_like(logits, over=is_plain)
         backend.softmax_terms(first, logits=logits, labels=labels, out=terms, **running)
         if "sums" in state:
@@ -87,16 +98,16 @@ def fold_span(
             continue
         if "argmax" in state:
             _track_argmax(xp, state["argmax"], logits, first, has_risen=peak > before)
-        # Sums over z − peak keep their digits where all logits are large.
-        shift = xp.where(peak > -np.inf, peak, 0)
-        shifted = logits - shift[:, None]
+        shift = _shift(xp, peak)
+        shifted, drop = logits - shift[:, None], _shift(xp, before).astype(np.float64) - shift
         if "moment" in state:
-            terms = xp.exp(shifted)
+            state["moment"] += weighted(xp, total_before, drop)
             state["moment"] *= xp.exp(before - shift)
-            state["moment"] += _sum_of_products(xp, terms, shifted, shift, may_be_infinite=True)
+            state["moment"] += _sum_of_products(xp, xp.exp(shifted), shifted, may_be_infinite=True)
         if (dense := head.dense_part(tile, weight, probabilities)) is not None:
+            state["spread"] += weighted(xp, state["mass"], drop)
             state["mass"] += dense.sum(axis=1, dtype=np.float64)
-            state["spread"] += _sum_of_products(xp, dense, shifted, shift, may_be_infinite=bias is not None)
+            state["spread"] += _sum_of_products(xp, dense, shifted, may_be_infinite=bias is not None)
             if "pull" in state:
                 dense = head.as_factor(dense if tile.slope is None else dense * tile.slope)
                 pull = xp.empty((len(dense), matrix.shape[1]), logits.dtype)
@@ -111,12 +122,9 @@ def _track_argmax(xp: Any, so_far: DeviceArray, logits: DeviceArray, first: int,
     so_far[...] = xp.where((so_far >= 0) & (has_nan | has_risen), best, so_far)
 
 
-def _sum_of_products(
-    xp: Any, weights: DeviceArray, shifted: DeviceArray, shift: DeviceArray, *, may_be_infinite: bool
-) -> DeviceArray:
-    """Σ weights·(shifted + shift) for each row, in float64."""
+def _sum_of_products(xp: Any, weights: DeviceArray, shifted: DeviceArray, *, may_be_infinite: bool) -> DeviceArray:
     products = weighted(xp, weights, shifted) if may_be_infinite else weights * shifted
-    return products.sum(axis=1) + weights.sum(axis=1, dtype=np.float64) * shift
+    return products.sum(axis=1)
 
 
 def hidden_gradient(

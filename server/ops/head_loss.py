@@ -22,6 +22,7 @@ from .stages import Stage, Stages, by_rows, cut
 
 _HEAD_GRADIENTS = {"grad_linear_weight": "grad_matrix", "grad_linear_bias": "grad_bias"}
 _OF_EVERY_ROW = {"lse", "argmax", "entropy"}  # ignored ones too
+_LARGEST_NORMALIZER = 2**20  # a larger one has lost too many digits of log Σ exp(z − peak)
 
 
 class HeadLoss:
@@ -59,19 +60,26 @@ class HeadLoss:
 
     def stages(self) -> Stages:
         wanted, total = self._results.keys(), None
-        if "normalizer" in self._inputs and wanted <= _HEAD_GRADIENTS.keys() and self._probabilities is None:
-            lse = self._inputs["normalizer"].reshape(-1)[self._kept].astype(np.float64)
+        if wanted <= _HEAD_GRADIENTS.keys() and (lse := self._given_normalizer()) is not None:
+            peak, log_total = lse, np.zeros(len(lse))
         else:
             state = yield from self._first_pass()
             if self._probabilities is not None:
                 self._mass = state["mass"]
-            lse = state["peak"] + np.log(state["total"])
-            total = self._deliver_outputs(state, lse)
+            peak, log_total = state["peak"].astype(np.float64), np.log(state["total"])
+            total = self._deliver_outputs(state, peak, log_total)
             if "grad_input" in wanted:
-                yield from self._hidden_gradient(state, lse)
+                yield from self._hidden_gradient(state, peak + log_total)
         self._reduction.finish(self._results, total)
         if wanted & {*_HEAD_GRADIENTS, "grad_target"}:
-            yield self._second_pass(lse)
+            yield self._second_pass(peak, log_total)
+
+    def _given_normalizer(self) -> Array | None:
+        """If it can stand for the first pass."""
+        if "normalizer" not in self._inputs or self._probabilities is not None:
+            return None
+        lse = self._inputs["normalizer"].reshape(-1)[self._kept].astype(np.float64)
+        return None if (abs(lse) > _LARGEST_NORMALIZER).any() else lse
 
     def _first_pass(self) -> Generator[Stage, None, Arrays]:
         state = self._blank_state(len(self._kept))
@@ -101,19 +109,20 @@ class HeadLoss:
             result[...] = 0
             result[self._kept] = values
 
-    def _deliver_outputs(self, state: Arrays, lse: Array) -> float | None:
+    def _deliver_outputs(self, state: Arrays, peak: Array, log_total: Array) -> float | None:
         """Returns the sum of the losses, if they are wanted reduced."""
-        self._deliver("lse", np.where(state["peak"] == np.inf, np.inf, lse))
+        lse = peak + log_total
+        self._deliver("lse", np.where(peak == np.inf, np.inf, lse))
         self._deliver("normalizer", lse)
         if "argmax" in state:
             self._deliver("argmax", np.maximum(state["argmax"], ~state["argmax"]))
         if "moment" in state:
-            self._deliver("entropy", lse - state["moment"] / state["total"])
+            self._deliver("entropy", log_total - state["moment"] / state["total"])
         if "output" not in self._results:
             return None
-        loss = weighted(np, self._label_share, lse - state["picked"])
+        loss = weighted(np, self._label_share, peak - state["picked"] + log_total)
         if "spread" in state:
-            loss += state["mass"] * lse - state["spread"]
+            loss += state["mass"] * log_total - state["spread"]
         if self._options.z_loss:
             loss += self._options.z_loss * lse * lse
         loss = np.where(self._counted, weighted(np, self._sample_weight, loss), 0)
@@ -145,10 +154,12 @@ class HeadLoss:
         if grad is not result:
             self._deliver("grad_input", grad)
 
-    def _second_pass(self, lse: Array) -> Stage:
-        shift, counted = lse.astype(self._real), self._counted
-        factor = self._of_softmax(lse) * np.exp(shift - lse)
-        terms = np.array([shift, lse - shift, self._scale, factor, self._scale * self._label_share], self._real)
+    def _second_pass(self, peak: Array, log_total: Array) -> Stage:
+        lse, counted = peak + log_total, self._counted
+        shift = lse.astype(self._real)
+        rest = peak - shift + log_total
+        factor = self._of_softmax(lse) * np.exp(-rest)
+        terms = np.array([shift, rest, self._scale, factor, self._scale * self._label_share], self._real)
         by_position = {
             "hidden": self._hidden[self._kept[counted]],
             "labels": self._labels[counted],

@@ -94,6 +94,18 @@ def test_the_edge_cases_of_the_loss(client, logits, target, options, loss, grad)
     assert_close(found[1], grad, at_least=1)
 
 
+@pytest.mark.parametrize("offset", [1e30, np.finfo("float32").min])
+def test_an_offset_of_any_size_cancels_over_tiles_and_spans(client, offset):
+    call = {"input": np.zeros((2, 400), "float32"), "linear_weight": np.zeros((700, 400), "float32")}
+    call |= {"linear_bias": np.full(700, offset, "float32"), "target": [0, 0], "label_smoothing": 0.5}
+    out = client.forward("linear_cross_entropy", outputs=("entropy", "normalizer"), **call)
+    assert_close(out.output, math.log(700))
+    assert_close(out.entropy, [math.log(700)] * 2)
+    for normalizer in None, out.normalizer:
+        grads = client.backward("linear_cross_entropy", 1.0, gradients="linear_bias", normalizer=normalizer, **call)
+        assert_close(grads.linear_bias, 0.5 / 700 - 0.5 * (np.arange(700) == 0))
+
+
 @pytest.mark.parametrize("outputs", [(), ("lse", "argmax")])
 def test_garbage_in_an_ignored_row_reaches_no_gradient(client, rng, outputs):
     hidden, matrix = np.float32([[1, 2], [np.nan, np.inf]]), normal(rng, (3, 2))
