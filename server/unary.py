@@ -18,6 +18,8 @@ from .parameters.store import Store
 from .plans import RPCS, op_label
 from .rpcs import Context, Reporter
 
+_COPIES_AS_VALUES = 32  # an element of as few as 2 bytes becomes a Python float, and several doubles
+
 
 class _UnaryCall(Call):
     copies = 4  # between gRPC's buffers, protobuf's and ours
@@ -91,6 +93,8 @@ class Unary:
             await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
         as_values = any(tensor.values for tensor in tensors)
         call = _UnaryCall(engine, context.time_remaining(), caller.peer)
+        if as_values:
+            call.copies = _COPIES_AS_VALUES
         try:
             plan = call.check(header.SerializeToString(deterministic=True))
             call.admit(plan.input_bytes + plan.result_bytes)

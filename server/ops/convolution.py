@@ -13,6 +13,7 @@ from .conversions import convert, converted
 from .padding import Margins, grown, interior, padded
 
 _MOST_DIRECT_OUTPUTS = 4  # of a group with one channel; with more, a matrix product is faster
+_MOST_TABLED_TERMS = 2**17  # taps times features on an axis, which the loop for channels last keeps in a table
 PATCH_SLICES = 2  # the size of a patch matrix, in the back end's slices
 
 
@@ -57,6 +58,10 @@ class _Direct:
     def _run(self, computes: str, real: Any, **arrays: DeviceArray) -> None:
         backend, images, (groups, outputs, *_) = self._backend, arrays["images"], arrays["filters"].shape
         is_last = images.strides[1] == images.itemsize and outputs == 1 and groups >= backend.fewest_channels_last
+        is_last &= all(
+            taps * features <= _MOST_TABLED_TERMS
+            for taps, features in zip(arrays["filters"].shape[3:], arrays["features"].shape[3:])
+        )
         orders = {name: axes if is_last else range(5) for name, axes in CHANNELS_LAST.items()}
         views = {name: array.transpose(*orders[name]) for name, array in arrays.items()}
         out = views.pop(computes)

@@ -1,3 +1,4 @@
+import contextlib
 import math
 import re
 from pathlib import Path
@@ -12,9 +13,22 @@ from support.wire import SERVING, header, health, open_channel, raw_stream, reas
 
 from lossd.client import Overloaded, TooLarge, connect
 from lossd.protos import lossd_pb2 as pb
+from lossd.protos.attributes import encode_attributes
 from lossd.protos.lossd_pb2_grpc import LossServiceStub
 
 OVER_HALF_THE_LIMIT = np.zeros((8000, 1000), np.float32), np.zeros(8000, np.int64)
+
+
+@contextlib.contextmanager
+def growing_by_less_than(nbytes, server):
+    def peak_bytes():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1])
+
+    process = Path(f"/proc/{server.process.pid}")
+    (process / "clear_refs").write_text("5")  # forgets earlier peaks
+    before = peak_bytes()
+    yield
+    assert peak_bytes() - before < nbytes
 
 
 def overloads(server):
@@ -43,13 +57,9 @@ def test_the_sdk_raises_too_large_without_reading_the_tensor(client):
 
 
 def test_a_head_of_any_size_is_refused_without_work_in_proportion_to_it(gated, gated_client):
-    def peak_bytes():
-        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{gated.process.pid}/status").read_text())[1])
-
-    before, head = peak_bytes(), np.broadcast_to(np.float32(0), (2**34, 1024))
-    with pytest.raises(TooLarge):
+    head = np.broadcast_to(np.float32(0), (2**34, 1024))
+    with growing_by_less_than(MEMORY_LIMIT, gated), pytest.raises(TooLarge):
         gated_client.linear_cross_entropy(np.zeros((2, 1024), np.float32), head, [0, 1])
-    assert peak_bytes() - before < MEMORY_LIMIT
 
 
 def test_small_inputs_with_outputs_that_do_not_fit_are_refused(gated, gated_client):
@@ -86,6 +96,30 @@ def test_a_unary_caller_can_tell_a_full_server_from_a_call_that_never_fits(gated
         stream.send(pb.CallFrame(id=1, header=header((12_000, 1000), (12_000,)), data=[b"", b""]))
         eventually(lambda: gated.metric("lossd_in_flight_bytes"))
         assert [refusal(500), refusal(5000)] == ["OVERLOADED", "TOO_LARGE"]
+
+
+def test_a_reply_in_plain_numbers_counts_for_what_it_takes_to_make(gated):
+    def pad(one):
+        request = pb.ForwardRequest(op="pad", inputs={"input": one}, attributes=encode_attributes({"before": (10**6,)}))
+        return LossServiceStub(channel).Forward(request).outputs["output"]
+
+    with open_channel(gated.address) as channel:
+        assert pad(tensor(np.ones(1, np.float16))).shape == [2_000_001]
+        with pytest.raises(grpc.RpcError) as caught:
+            pad(pb.Tensor(dtype=pb.DTYPE_FLOAT16, shape=[1], values=[1]))
+    assert reason(caught.value) == "TOO_LARGE"
+
+
+def test_a_long_filter_with_channels_last_stays_within_the_limit(gated, gated_client):
+    images, filters = np.ones((1, 3000, 1, 16), "float32"), np.ones((1500, 1, 16, 1), "float32")
+    with growing_by_less_than(MEMORY_LIMIT, gated):
+        assert (gated_client.forward("depthwise_conv2d_nhwc", input=images, weight=filters).output == 1500).all()
+
+
+def test_a_large_call_takes_little_more_memory_than_its_tensors(server, client):
+    logits, target = np.zeros((512, 32_000), np.float32), np.zeros(512, np.int64)
+    with growing_by_less_than(1.25 * 2 * logits.nbytes, server):
+        assert client.cross_entropy(logits, target).loss == pytest.approx(math.log(32_000))
 
 
 @on_both_transports
