@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from support.gates import GatedServer, on_both_transports
 from support.problems import LARGE, SMALL, assert_solves, assert_works, problem
@@ -140,10 +141,13 @@ def test_calls_go_on_while_the_client_replaces_its_streams(client):
 
 @pytest.mark.parametrize("unix", [False, True], ids=["tcp", "unix"])
 def test_a_client_outlives_a_restart_of_its_server(unix):
-    many_rows = problem(40_000, 2)
+    many_rows, labels = problem(40_000, 2), np.arange(500)
     with GatedServer(unix=unix) as first, connect(first.address) as client, ThreadPoolExecutor() as pool:
         held = client.cross_entropy(*problem(*LARGE))
         assert_works(client, LARGE)
+        hot = client.forward(
+            "one_hot", input=labels, num_classes=1000
+        ).output  # its room is offered unasked from now on
         first.shut()
         small, large = [first.queue(client.futures.cross_entropy, *problem(*shape)) for shape in (SMALL, LARGE)]
         blocking = first.queue(pool.submit, assert_works, client, LARGE, 2)
@@ -153,6 +157,7 @@ def test_a_client_outlives_a_restart_of_its_server(unix):
         with Server("--listen", first.address) as second:
             assert_solves(small.result(), *problem(*SMALL))
             assert "cross_entropy" in unary.result()
+            assert (client.forward("one_hot", input=labels[::-1], num_classes=1000).output == hot[::-1]).all()
             blocking.result()
             if unix:  # its only copy of the logits was in shared memory, where the server writes its results
                 assert isinstance(large.exception(), Unavailable)

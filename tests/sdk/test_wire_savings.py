@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.oracle import check_op, normal, refusal
 
-from lossd.client import Spec
+from lossd.client import Spec, TooLarge
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -33,6 +33,16 @@ def test_neither_logits_nor_zeros_travel_for_nll_loss(gated_client):
     assert grad.shape == (1024, 65536)
     assert (grad[np.arange(1024), target] == -2).all()
     assert np.count_nonzero(grad) == 1024
+
+
+def test_an_omitted_input_of_any_size_costs_the_server_no_work(client):
+    with pytest.raises(TooLarge):
+        client.backward("nll_loss", 1.0, input=Spec((1, 2**40), "float32"), target=[0])
+    call = {"input": [2**49], "weight": Spec((2**50, 2), "float64")}
+    with pytest.raises(TooLarge, match="the client has no memory"):
+        client.backward("embedding", [[1.0, 2.0]], **call)
+    grad = client.futures.backward("embedding", [[1.0, 2.0]], sparse=True, **call).result().weight
+    assert (grad.indices.tolist(), grad.values.tolist()) == ([2**49], [[1, 2]])
 
 
 def test_an_input_that_backward_reads_cannot_be_left_out(client):
