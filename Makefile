@@ -7,13 +7,13 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos $(addprefix lo
 	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 
-.PHONY: demo test test-huge test-deploy lint lint-protos stubs bench
+.PHONY: demo test test-huge test-deploy examples lint lint-protos stubs bench
 
 demo: .venv/base
 	$(BIN)/lossd demo
 
 test: .venv/test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-huge: .venv/test
 	$(BIN)/pytest -m huge
@@ -22,6 +22,10 @@ test-huge: .venv/test
 test-deploy: .venv/test
 	deploy/install-check-tools
 	$(BIN)/pytest -m deploy
+
+# Two of them download distilgpt2.
+examples: .venv/examples
+	set -e; for example in $(or $(ONLY),$(wildcard examples/*.py)); do $(BIN)/python $$example; done
 
 # mypy finds a package by its folder's name, hence the link.
 lint: .venv/dev .venv/test
@@ -58,6 +62,10 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 # Any other script in benchmarks/, as in `make bench-sweep`.
 bench-%: .venv/test
 	$(BIN)/python benchmarks/$*.py $(ARGS)
+
+.venv/examples: .venv/test
+	$(PIP) --editable '.[examples]'
+	touch $@
 
 .venv/triton: .venv/base
 	$(TRITON_PEER)/setup-triton .venv/triton-server

@@ -49,7 +49,7 @@ class Kernels:
             for other in others:
                 other.result()
             task = task.finish()
-        return {plan.signature.names[name]: array for name, array in results.items()}
+        return {plan.signature.results.names[name]: array for name, array in results.items()}
 
     def _work(self, task, indices):
         for index in indices:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..protos.tensors import BFLOAT16, Array
 
 _DLPACK_CPU = 1
 _BYTES_FOR_A_THREAD = 4 * 1024**2
+_BYTES_IN_A_TURN = 2 * 1024**2
 _COPY_THREADS = min(4, os.cpu_count() or 1)  # a few saturate the memory bus
 
 
@@ -62,7 +64,7 @@ def little_endian_bytes(array: Array) -> bytes:
     return (array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))).tobytes()
 
 
-def copy_into(memory: Array, source: Array) -> Array:
+def copy_into(memory: Array, source: Array, others_wait: Callable[[], bool]) -> Array:
     """Store an array in `memory` as the protocol wants it, with several threads if it is large."""
     copy: Array = np.ndarray(source.shape, source.dtype.newbyteorder("="), memory)
     parts = min(_COPY_THREADS, source.nbytes // _BYTES_FOR_A_THREAD)
@@ -71,10 +73,19 @@ def copy_into(memory: Array, source: Array) -> Array:
         return copy
     axis = next((axis for axis, size in enumerate(source.shape) if size >= 4 * parts), 0)
     mine, *others = zip(np.array_split(copy, parts, axis), np.array_split(source, parts, axis))
-    threads = [threading.Thread(target=np.copyto, args=pair) for pair in others]
+    threads = [threading.Thread(target=_copy_in_turns, args=(*pair, others_wait)) for pair in others]
     for thread in threads:
         thread.start()
-    np.copyto(*mine)
+    _copy_in_turns(*mine, others_wait)
     for thread in threads:
         thread.join()
     return copy
+
+
+def _copy_in_turns(target: Array, source: Array, others_wait: Callable[[], bool]) -> None:
+    """The copies may take every core, so they give way often while other calls need one."""
+    step = max(1, len(source) * _BYTES_IN_A_TURN // max(1, source.nbytes))
+    for start in range(0, len(source), step):
+        target[start : start + step] = source[start : start + step]
+        if others_wait():
+            os.sched_yield()

@@ -86,9 +86,11 @@ class Exchange:
             data.append(little_endian_bytes(array) if small else b"")
             regions.append(0 if small else self._take_region(array.nbytes))
             if regions[-1]:
-                copy_into(self._regions[regions[-1]][0], array)
+                copy_into(self._regions[regions[-1]][0], array, self._transport.is_busy)
             elif not small:
-                self._chunked.append(copy_into(self._allocate(array.nbytes), array) if copy else array)
+                self._chunked.append(
+                    copy_into(self._allocate(array.nbytes), array, self._transport.is_busy) if copy else array
+                )
         self._frame["data"] = data
         if self._regions:
             self._frame["regions"], self._originals = regions, None if copy else arrays

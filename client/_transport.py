@@ -127,6 +127,9 @@ class Transport:
             self._pending.add(call)
             self._set_alarm(call.deadline)
 
+    def is_busy(self) -> bool:
+        return bool(self._pending)
+
     def forget(self, call: Pending) -> None:
         with self._lock:
             self._pending.discard(call)

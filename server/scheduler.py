@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from .failures import as_failure
 from .kernels import Backend
 from .policy import WorkQueue
 from .task import Task
+
+_COURTESY_SECONDS = 0.2  # after a call has met others in the queue, for which threads give way between slices
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +42,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._dispatch_due = self._closed = False
-        self._last_source = 0
+        self._last_source, self._overtaken_until = 0, 0.0
         self._threads = [threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)]
         for thread in self._threads:
             thread.start()
@@ -52,6 +55,8 @@ class Scheduler:
                 job.done(job)
             return
         with self._lock:
+            if self._queue:
+                self._overtaken_until = job.queued + _COURTESY_SECONDS
             self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.company)
         # Calls that have already arrived are submitted before this runs, and so share a batch.
         if not self._dispatch_due:
@@ -104,6 +109,8 @@ class Scheduler:
             if ended := self._run(batch):
                 self._loop.call_soon_threadsafe(self._deliver, ended)
             del batch, ended  # an idle thread must not keep a request's memory
+            if time.monotonic() < self._overtaken_until:
+                os.sched_yield()  # or the threads that carry small calls wait for this core's time slice to end
 
     def _wait_for_batch(self) -> list[tuple[Job, int]]:
         with self._lock:
