@@ -28,7 +28,7 @@ def _counted(labels: Tensor, rule: Rule) -> Tensor:
 
 
 def _fused_call(
-    rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: float | None, further: Sequence[str] = ()
+    rule: Rule, inputs: Tensors, wanted: Sequence[str], upstream: np.ndarray | None, further: Sequence[str] = ()
 ) -> tuple[Tensors, Tensors]:
     """The results of the CrossEntropy RPC, and the wanted gradients under names such as "grad_input"."""
     others: dict[str, Any] = {name: tensor for name, tensor in inputs.items() if name != "input"}
@@ -106,9 +106,9 @@ class LinearCrossEntropy(CrossEntropy):
 
 
 class GuessingCrossEntropy(Plain):
-    """For a reduced loss of large float16 logits, which take longer to widen than to send twice.
+    """For large float16 logits, which take longer to widen than to send twice.
 
-    It sends the upstream gradient that the last such loss got: a loss scale holds for thousands of steps.
+    It sends the upstream gradient that the last such loss got, for every position: a loss scale holds for thousands of steps.
     If that proves wrong it calls Backward, so the guess decides the time and never the result.
     """
 
@@ -120,12 +120,16 @@ class GuessingCrossEntropy(Plain):
             return super().forward(inputs, wanted)
         self.note_places(inputs)
         guess = GuessingCrossEntropy._last_upstream
-        results, gradients = _fused_call(self, inputs, wanted, guess)
+        logits, is_reduced = inputs["input"], str(self.options["reduction"]).lower() != "none"
+        axis = class_axis(logits, self.options["axis"])
+        positions = [size for n, size in enumerate(logits.shape) if axis not in (n, n - logits.ndim)]
+        upstream = None if guess == 1 else np.full(() if is_reduced else positions, guess, np.float32)
+        results, gradients = _fused_call(self, inputs, wanted, upstream)
         return results, {**inputs, **gradients, "guess": torch.tensor(guess, dtype=torch.float64, device="cpu")}
 
     def backward(self, upstream: Tensor, saved: Tensors, wanted: Sequence[str]) -> Tensors:
-        GuessingCrossEntropy._last_upstream = actual = upstream.item()
-        if actual == saved["guess"].item():
+        GuessingCrossEntropy._last_upstream = upstream.reshape(-1)[0].item()
+        if (upstream == saved["guess"].item()).all():
             return {name: _handed_over(saved[f"grad_{name}"]) for name in wanted}
         return super().backward(upstream, {name: saved[name] for name in self.shapes}, wanted)
 

@@ -54,7 +54,7 @@ def cross_entropy(
     }
     logits = inputs["input"]
     is_large_half = logits.dtype == torch.float16 and logits.nbytes >= GuessingCrossEntropy.LEAST_BYTES
-    rule = GuessingCrossEntropy if is_large_half and str(reduction).lower() != "none" else CrossEntropy
+    rule = GuessingCrossEntropy if is_large_half else CrossEntropy
     return rule("cross_entropy", options, client, timeout, names(outputs)).apply(inputs, _loss_type(inputs))
 
 

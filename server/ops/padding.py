@@ -1,7 +1,7 @@
 """pad, and the padding and cropping that other ops share."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,8 @@ from .declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Progr
 from .stages import Staged, Stages, by_rows, running_bytes, sizes
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]  # before and after, on each axis
+
+_NARROW = 4  # a border that goes a line at a time, since NumPy is slow across so short an axis
 
 
 def margins_of(before: Sequence[int], after: Sequence[int], rank: int, first_axis: int = 0) -> Margins:
@@ -40,7 +42,10 @@ def pad_into(
         for start, stop in (0, before), (before + size, before + size + after):
             if start < stop and mode == "constant":
                 line[start:stop] = value
-            elif start < stop:
+            elif stop - start <= _NARROW:
+                for place, source in _repeats(start, stop, before, size, mode):
+                    line[place] = line[source]
+            else:
                 line[start:stop] = line[before + _sources(xp, xp.arange(start - before, stop - before), size, mode)]
 
 
@@ -61,6 +66,11 @@ def _sources(xp: Any, places: DeviceArray, size: int, mode: str) -> DeviceArray:
         return xp.clip(places, 0, size - 1)
     last = size - 1
     return last - abs(places % (2 * last) - last)
+
+
+def _repeats(start: int, stop: int, before: int, size: int, mode: str) -> Iterator[tuple[int, int]]:
+    """Each place of a border on a padded axis, with the place that it repeats."""
+    return ((place, before + int(_sources(np, place - before, size, mode))) for place in range(start, stop))
 
 
 def _fold(backend: Backend, line: DeviceArray, border: DeviceArray, mode: str) -> None:
@@ -95,6 +105,11 @@ def _backward(backend: Backend, options: _Options, array: DeviceArray, out: Devi
         convert(backend, given, array)
         for axis, (before, after) in enumerate(options.margins):
             line, end = xp.moveaxis(array, axis, 0), before + out.shape[axis]
+            if max(before, after) <= _NARROW:
+                for border in (0, before), (end, end + after):
+                    for place, source in _repeats(*border, before, out.shape[axis], options.mode):
+                        line[source] += line[place]
+                continue
             if before:
                 _fold(backend, line[before:end], line[:before][::-1], options.mode)
             if after:

@@ -123,6 +123,20 @@ def test_large_float16_logits_cost_a_second_call_only_when_the_upstream_gradient
     assert torch.equal(*gradients[1:])
 
 
+def test_large_float16_losses_by_position_are_right_whether_or_not_the_guess_is(client, calls):
+    logits, target = labelled(*LARGE_HALF, torch.float16)
+    counts, even = [], torch.full(target.shape, 512.0, dtype=torch.float16)
+    for upstream in even, even, even * (torch.arange(len(even)) % 2 == 0):
+        found = gradient(
+            remote.cross_entropy(logits, target, reduction="none", client=client), logits, grad_outputs=upstream
+        )
+        counts.append(calls())
+        exact = client.cross_entropy(logits, target, reduction="none", grad_output=upstream).grad
+        calls()
+        assert torch.equal(found, torch.from_numpy(exact))
+    assert counts[1:] == [1, 2]
+
+
 def test_grad_scaler_skips_and_takes_the_same_steps_as_with_pytorch(client):
     (inputs, target), results = labelled(), []
     for function in both("cross_entropy", client):
