@@ -19,7 +19,8 @@ def measure(name, seed, times):
     with lossd_server("unix") as (address, pid), connect(address) as client:
         call = interfaces.sdk(client, *draw_work(client, name, np.random.default_rng(seed), BYTES, "float32", times))
         idle = resident_bytes(pid, "VmRSS")
-        call()
+        for _ in range(2):  # the second is the first that offers room for its results
+            call()
         return latency(call), resident_bytes(pid, "VmHWM") - idle
 
 

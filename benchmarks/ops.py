@@ -16,6 +16,19 @@ def normal(*shape):
     return rng.standard_normal(shape, np.float32)
 
 
+def moving_ops(count):
+    images, size = {"input": normal(count, 64, 56, 56)}, f"{count}×64×56×56"
+    yield "relu", size, images, {}, F.relu
+    yield "leaky_relu", size, images, {"alpha": 0.1}, lambda x, alpha: F.leaky_relu(x, alpha)
+    yield "prelu", size, images | {"slope": normal(64)}, {}, F.prelu
+    for mode, name in ("constant", "constant"), ("edge", "replicate"), ("reflect", "reflect"):
+        attributes = {"before": (0, 0, 2, 2), "mode": mode}
+        yield "pad", f"{size}, {mode}", images, attributes, lambda x, name=name, **_: F.pad(x, (2, 2, 2, 2), name)
+    last, blocks = {"input": normal(count, 56, 56, 64)}, {"block_shape": (2, 2)}
+    yield "space_to_batch_nd", f"{count}×56×56×64", last, blocks, lambda x, **_: space_to_batch(x)
+    yield "batch_to_space_nd", f"{count}×56×56×64", last, blocks, lambda x, **_: batch_to_space(x)
+
+
 def cases():
     """The op, a few words on its size, its inputs and attributes, and the same in PyTorch."""
     lookups = {"input": rng.integers(1_000_000, size=(4096, 32)), "weight": normal(1_000_000, 64)}
@@ -24,17 +37,10 @@ def cases():
     yield "embedding", f"{table}, sparse", lookups, {"sparse": True}, F.embedding
     yield "embedding", f"{table}, dense", lookups, {}, F.embedding
 
-    images, size = {"input": normal(16, 64, 56, 56)}, "16×64×56×56"
-    yield "relu", size, images, {}, F.relu
-    yield "leaky_relu", size, images, {"alpha": 0.1}, lambda x, alpha: F.leaky_relu(x, alpha)
-    yield "prelu", size, images | {"slope": normal(64)}, {}, F.prelu
-    for mode, name in ("constant", "constant"), ("edge", "replicate"), ("reflect", "reflect"):
-        attributes = {"before": (0, 0, 2, 2), "mode": mode}
-        yield "pad", f"{size}, {mode}", images, attributes, lambda x, name=name, **_: F.pad(x, (2, 2, 2, 2), name)
-    last, blocks = {"input": normal(16, 56, 56, 64)}, {"block_shape": (2, 2)}
-    yield "space_to_batch_nd", "16×56×56×64", last, blocks, lambda x, **_: space_to_batch(x)
-    yield "batch_to_space_nd", "16×56×56×64", last, blocks, lambda x, **_: batch_to_space(x)
+    for count in 16, 64:  # which fits the caches, and which does not
+        yield from moving_ops(count)
 
+    images, size = {"input": normal(16, 64, 56, 56)}, "16×64×56×56"
     for attributes in {"padding": 1}, {"padding": 1, "stride": 2}:
         words = f"stride {attributes.get('stride', 1)}"
         inputs = images | {"weight": normal(64, 64, 3, 3) / 24}

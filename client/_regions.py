@@ -101,7 +101,7 @@ class Session:
 
     def __init__(self, grpc_socket: Path, seconds_left: float) -> None:
         connection = _Connection(sharing.socket_beside(grpc_socket), min(seconds_left, _PATIENCE_SECONDS))
-        self._pool = Pool(connection.create, later)
+        self._pool = Pool(connection.create, later, connection.memory_limit)
         self.token: bytes = connection.token
         self.memory_limit: int = connection.memory_limit
         self.is_open, self._disconnect = connection.is_open, connection.close

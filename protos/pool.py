@@ -14,7 +14,7 @@ import numpy as np
 from .tensors import Array
 
 _IDLE_SECONDS = 5.0
-_SPARE_BYTES = 256 * 1024**2  # of idle blocks that outlive a request for another size
+_LEAST_SPARE_BYTES = 256 * 1024**2
 
 Later: TypeAlias = Callable[[float, Callable[[], None]], object]
 
@@ -54,8 +54,10 @@ class Pool:
     A block that was lent at a fork is not used again, because the child may still see it.
     """
 
-    def __init__(self, create: Callable[[int], Block], later: Later) -> None:
+    def __init__(self, create: Callable[[int], Block], later: Later, memory_limit: int = 0) -> None:
         self._create, self._later = create, later
+        # Of idle blocks that outlive a request for another size, so that a step with several sizes keeps them all.
+        self._spare_bytes = max(_LEAST_SPARE_BYTES, memory_limit // 4)
         self._lock = threading.Lock()
         self._idle: list[tuple[float, Block]] = []  # oldest first
         # The garbage collector appends here, from any thread, even one that holds the lock.
@@ -95,7 +97,7 @@ class Pool:
             for index in reversed(range(len(self._idle))):
                 if len(self._idle[index][1].memory) == size:
                     return self._idle.pop(index)[1]
-            while sum(len(block.memory) for _, block in self._idle) > _SPARE_BYTES:
+            while sum(len(block.memory) for _, block in self._idle) > self._spare_bytes:
                 del self._idle[0]
         return None
 

@@ -129,7 +129,15 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         )
         parameter_service.open(residents)
         service.open(
-            Engine(backend, scheduler, budget, Pool(private_block, loop.call_later), metrics, device_budget, store)
+            Engine(
+                backend,
+                scheduler,
+                budget,
+                Pool(private_block, loop.call_later, settings.memory_limit),
+                metrics,
+                device_budget,
+                store,
+            )
         )
         await status.report(ready=True)
         _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))

@@ -108,8 +108,8 @@ class LinearCrossEntropy(CrossEntropy):
 class GuessingCrossEntropy(Plain):
     """For large float16 logits, which take longer to widen than to send twice.
 
-    It sends the upstream gradient that the last such loss got, for every position: a loss scale holds for thousands of steps.
-    If that proves wrong it calls Backward, so the guess decides the time and never the result.
+    It sends the upstream gradient that the last such loss got, for every position: a loss scale holds for thousands
+    of steps. If that proves wrong it calls Backward, so the guess decides the time and never the result.
     """
 
     LEAST_BYTES = 16 * 1024**2

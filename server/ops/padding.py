@@ -1,7 +1,8 @@
 """pad, and the padding and cropping that other ops share."""
 
+import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,9 +69,10 @@ def _sources(xp: Any, places: DeviceArray, size: int, mode: str) -> DeviceArray:
     return last - abs(places % (2 * last) - last)
 
 
-def _repeats(start: int, stop: int, before: int, size: int, mode: str) -> Iterator[tuple[int, int]]:
+@functools.lru_cache(maxsize=256)
+def _repeats(start: int, stop: int, before: int, size: int, mode: str) -> list[tuple[int, int]]:
     """Each place of a border on a padded axis, with the place that it repeats."""
-    return ((place, before + int(_sources(np, place - before, size, mode))) for place in range(start, stop))
+    return [(place, before + int(_sources(np, place - before, size, mode))) for place in range(start, stop)]
 
 
 def _fold(backend: Backend, line: DeviceArray, border: DeviceArray, mode: str) -> None:
@@ -106,8 +108,8 @@ def _backward(backend: Backend, options: _Options, array: DeviceArray, out: Devi
         for axis, (before, after) in enumerate(options.margins):
             line, end = xp.moveaxis(array, axis, 0), before + out.shape[axis]
             if max(before, after) <= _NARROW:
-                for border in (0, before), (end, end + after):
-                    for place, source in _repeats(*border, before, out.shape[axis], options.mode):
+                for start, stop in (0, before), (end, end + after):
+                    for place, source in _repeats(start, stop, before, out.shape[axis], options.mode):
                         line[source] += line[place]
                 continue
             if before:
