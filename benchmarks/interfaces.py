@@ -82,10 +82,13 @@ def stubs(channel, work, upstream):
 
 
 def check_alike(ours, theirs, dtype):
-    """By the norm of the difference, since PyTorch sums 16-bit floats in 16 bits."""
+    """By the norm of the difference, since PyTorch sums 16-bit floats in 16 bits, and may overflow."""
     tolerance = {"float64": 1e-9, "float32": 1e-3}.get(dtype, 0.1)
     for mine, other in zip(ours, theirs, strict=True):
         assert mine.shape == other.shape
         mine = mine if isinstance(mine, torch.Tensor) else as_torch(mine.copy())
         mine, other = (each.reshape(-1)[:: 1 + each.numel() // 2**20].double() for each in (mine, other))
+        assert mine.isfinite().all()
+        if dtype == "float16":
+            mine, other = mine[other.isfinite()], other[other.isfinite()]
         assert (mine - other).norm() <= tolerance * other.norm(), f"{(mine - other).norm()} of {other.norm()}"

@@ -122,8 +122,8 @@ if __name__ == "__main__":
     for flag, choices in ("--sizes", list(SIZES)), ("--types", TYPES), ("--interfaces", INTERFACES):
         parser.add_argument(flag, nargs="+", choices=choices, default=choices)
     arguments = parser.parse_args()
+    print(f"Seed {arguments.seed}", flush=True)
     rows = sorted(measure(arguments))
-    print(f"\nSeed {arguments.seed}", end="")
     print_heading("Work", "Shape", "Type", "Interface", "lossd", "PyTorch", "Ratio", "Target")
     for _, row in rows:
         print_row(*row)
