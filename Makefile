@@ -12,7 +12,9 @@ IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 demo: .venv/base
 	$(BIN)/lossd demo
 
+# A first start compiles the kernels, which no test should have to wait for.
 test: .venv/test
+	LOSSD_DEVICE=cpu $(BIN)/python -c 'from lossd.client import PrivateServer; PrivateServer().close()'
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-huge: .venv/test
