@@ -8,9 +8,9 @@ import grpc
 
 from ..protos import parameters_pb2 as messages
 from ..protos.errors import InvalidArgument, Unavailable
+from .parameters.locks import holding
 from .parameters.parameter import Name, Parameter
 from .parameters.storage import chunks
-from .parameters.turns import holding
 from .parameters.uploads import put
 from .residents import Residents
 from .rpcs import Context, Reporter, parse
@@ -83,7 +83,7 @@ async def _put(residents: Residents, requests: object, context: Context) -> mess
 
 async def _get(residents: Residents, request: messages.GetRequest, context: Context) -> None:
     parameter = residents.store.find(Name.of(request.parameter))
-    with await holding(shared=[parameter.weights]):
+    with await holding(shared=[parameter.value_lock]):
         await _unless_stalled(context.write(messages.GetResponse(info=parameter.describe()).SerializeToString()))
         for part in chunks(parameter.value):
             data = (await residents.store.storage.read(parameter.value, part)).tobytes()

@@ -17,10 +17,10 @@ from safetensors import SafetensorError, safe_open
 from ...protos.errors import StorageError, quoted
 from ...protos.tensors import BFLOAT16, Array, Spec
 from ..kernels import DeviceArray
+from .locks import holding
 from .parameter import Name, Parameter
 from .storage import Storage, chunks
 from .store import Store, bytes_of
-from .turns import holding
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _header(entries: Sequence[Entry], arrays: Mapping[str, DeviceArray]) -> byte
 async def save(storage: Storage, parameters: Sequence[Parameter], path: Path, unfinished: Path) -> None:
     """By way of the file `unfinished`. The library's own writer needs every tensor on the host at once."""
     try:
-        with unfinished.open("xb") as file, await holding(shared=[each.weights for each in parameters]):
+        with unfinished.open("xb") as file, await holding(shared=[each.value_lock for each in parameters]):
             entries = list(map(_entry, parameters))
             arrays: dict[str, DeviceArray] = {}
             for entry, parameter in zip(entries, parameters):

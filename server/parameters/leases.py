@@ -12,10 +12,10 @@ from ..ops.declaration import Arrays, gradient_of
 from ..ops.stages import Followed, Stage, Stages, task_of
 from ..plans import Plan
 from ..task import Task
+from .locks import holding
 from .parameter import Gradient, Name, Parameter
 from .storage import chunks
 from .store import Store
-from .turns import holding
 
 
 def _add(backend: Backend, options: None, terms: DeviceArray, total: DeviceArray) -> None:
@@ -45,11 +45,11 @@ class Lease:
         self._tickets = {self._parameters[name]: ticket for name, ticket in signature.tickets.items()}
         self._arrays: dict[str, Any] = {}
         self._openings: dict[Parameter, int] = {}  # of the gradients that it adds to, before it did
-        self._turns = contextlib.ExitStack()
+        self._locks = contextlib.ExitStack()
 
     async def acquire(self) -> None:
-        trainable = [each.weights for each in self._parameters.values() if each.gradient]
-        self._turns.enter_context(await holding(shared=trainable, exclusive=[each.adding for each in self._tickets]))
+        trainable = [each.value_lock for each in self._parameters.values() if each.gradient]
+        self._locks.enter_context(await holding(shared=trainable, exclusive=[each.grad_lock for each in self._tickets]))
         for parameter, ticket in self._tickets.items():
             gradient = parameter.check(ticket)
             parameter.check_whole()
@@ -90,5 +90,5 @@ class Lease:
                 parameter.round.writes.add((ticket.rank, ticket.sequence))
             elif parameter.gradient and parameter.gradient.openings > before:
                 parameter.round.is_void = True
-        self._turns.close()
+        self._locks.close()
         self._parameters, self._tickets, self._arrays, self._openings = {}, {}, {}, {}

@@ -11,10 +11,10 @@ from ...protos import parameters_pb2 as messages
 from ...protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError
 from ..failures import as_failure
 from . import training
+from .locks import holding
 from .optimizers import Rule
 from .parameter import Name, Parameter
 from .store import Store
-from .turns import holding
 
 Result = TypeVar("Result")
 
@@ -128,9 +128,9 @@ class Meetings:
         work: Callable[[Sequence[Parameter]], Awaitable[Any]],
     ) -> None:
         """A task of its own, which goes on if its callers leave."""
-        changed = [each.weights for each in parameters if meeting.rules]
+        changed = [each.value_lock for each in parameters if meeting.rules]
         try:
-            with await holding(exclusive=changed + [each.adding for each in parameters]):
+            with await holding(exclusive=changed + [each.grad_lock for each in parameters]):
                 for parameter, ticket in zip(parameters, tickets):
                     parameter.check(ticket)
                 meeting.outcome.set_result(await work(parameters))

@@ -13,7 +13,7 @@ from ...protos.tensors import Array, Spec, dtype_code
 from ..kernels import DeviceArray
 from ..ops.declaration import GradientSum
 from ..ops.segments import starts_of_runs
-from .turns import Turns
+from .locks import RWLock
 
 _MOST_RANKS = 2**16
 
@@ -65,7 +65,7 @@ class Round:
 
 
 class Parameter:
-    """Reading `value` or `state` takes a shared turn of `weights`, and the gradient a turn of `adding`."""
+    """Readers of `value` and `state` share `value_lock`. Whoever uses the gradient holds `grad_lock`."""
 
     def __init__(self, name: Name, value: DeviceArray, grad: DeviceArray | None, *, upload: int = 0) -> None:
         self.name, self.value, self.upload = name, value, upload
@@ -73,7 +73,7 @@ class Parameter:
         self.gradient = None if grad is None else Gradient(grad)
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
-        self.weights, self.adding = Turns(), Turns()
+        self.value_lock, self.grad_lock = RWLock(), RWLock()
         self.incarnation, self.round = secrets.randbits(64), Round()
         self.is_gone = False
 

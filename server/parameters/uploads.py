@@ -13,11 +13,11 @@ from ...protos.errors import AlreadyExists, InvalidArgument, quoted
 from ...protos.tensors import FLOATS, Slot, Spec, decode_spec
 from ..kernels import Launch, arithmetic_type
 from ..ops.stages import Stage, in_waves
+from .locks import holding
 from .parameter import Name, Parameter
 from .storage import Storage, assignment
 from .store import Store, bytes_of, check_name
 from .training import end_round
-from .turns import holding
 
 _DRAWN_AT_ONCE = 2**18  # from one generator. To change it would change what a seed gives.
 
@@ -90,7 +90,7 @@ async def _existing(store: Store, name: Name, spec: Spec, request: messages.PutR
 
 async def _take_over(storage: Storage, parameter: Parameter, upload: int) -> None:
     """Must not be cut short, or the next job could add to a gradient that is still being cleared."""
-    with await holding(exclusive=[parameter.adding]):
+    with await holding(exclusive=[parameter.grad_lock]):
         await end_round(storage, [parameter])
         parameter.incarnation, parameter.upload = secrets.randbits(64), upload
 
