@@ -22,6 +22,14 @@ def checked_number(name: str, value: Any) -> float:
     return float(value)
 
 
+def checked_flag(name: str, value: Any) -> bool:
+    """Unlike `bool`, it does not take the text "false" for True. None is False."""
+    plain = value.item() if getattr(value, "ndim", None) == 0 else value
+    if plain is not None and not (isinstance(plain, int) and plain in (0, 1)):
+        raise InvalidArgument(f"{name} must be True or False; got {quoted(value)}.")
+    return bool(plain)
+
+
 def checked_name(what: str, name: object) -> str:
     if not isinstance(name, str) or name.encode(errors="replace").decode() != name:
         raise InvalidArgument(f"a {what}'s name must be a string of valid Unicode; got {quoted(name)}.")
