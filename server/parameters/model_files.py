@@ -1,15 +1,15 @@
 """Which tensors a model's file or folder holds, and under which names. Only headers are read."""
 
-import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from ...protos.errors import StorageError, quoted
+from .tensor_files import reading
 
 Tensors: TypeAlias = dict[Path, dict[str, list[str]]]
 
@@ -22,7 +22,7 @@ def tensors_in(path: Path) -> Tensors:
 
     A folder gives what `transformers` loads from it. If that would find no weights, it gives all its safetensors files.
     """
-    with _reading(path):
+    with reading(str(path)):
         if not path.is_dir():
             return _tensors_of([path])
         if weights := _weights_in(path):
@@ -85,24 +85,12 @@ def _file_in(folder: Path, name: object, *, named_by: Path) -> Path:
 
 def _header(file: Path) -> tuple[list[str], dict[str, Any]]:
     """Its keys in the order of their data, and its metadata. `open` comes first, since its errors give the cause."""
-    with _reading(file), file.open("rb"), safe_open(file, "numpy") as tensors:
+    with reading(str(file)), file.open("rb"), safe_open(file, "numpy") as tensors:
         return tensors.offset_keys(), tensors.metadata() or {}
 
 
 def _json_object(file: Path) -> dict[str, Any]:
-    with _reading(file):
+    with reading(str(file)):
         if not isinstance(content := json.loads(file.read_bytes()), dict):
             raise ValueError("it holds no JSON object")
     return content
-
-
-@contextlib.contextmanager
-def _reading(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except SafetensorError as error:
-        raise StorageError(f"{file} cannot be read: it is no whole safetensors file ({error}).") from None
-    except OSError as error:
-        raise StorageError(f"{file} cannot be read: {error.strerror or error}.") from None
-    except ValueError as error:
-        raise StorageError(f"{file} cannot be read: {error}.") from None
