@@ -1,0 +1,39 @@
+"""Which ranks wait for each other. Plain bookkeeping: no tasks and no clock."""
+
+from collections.abc import Hashable
+from typing import Generic, TypeVar
+
+Call = TypeVar("Call", bound=Hashable)
+
+
+class Barrier(Generic[Call]):
+    """It is full while every rank has a call in it. A rank has several if a call that is sent again meets its first."""
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        self._waiting: dict[int, set[Call]] = {}  # by rank
+        self._came: set[int] = set()
+
+    def arrive(self, rank: int, call: Call) -> None:
+        self._waiting.setdefault(rank, set()).add(call)
+        self._came.add(rank)
+
+    def leave(self, rank: int, call: Call) -> None:
+        if call in self.calls_of(rank):
+            self._waiting[rank].remove(call)
+            if not self._waiting[rank]:
+                del self._waiting[rank]
+
+    def calls_of(self, rank: int) -> set[Call]:
+        return set(self._waiting.get(rank, ()))
+
+    def is_empty(self) -> bool:
+        return not self._waiting
+
+    def is_full(self) -> bool:
+        return len(self._waiting) == self._world_size
+
+    def missing(self) -> list[int]:
+        """The ranks that never came or, if all did, those that have left."""
+        present = self._came if len(self._came) < self._world_size else self._waiting.keys()
+        return [rank for rank in range(self._world_size) if rank not in present]
