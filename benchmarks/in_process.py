@@ -38,7 +38,7 @@ class Kernels:
             inputs=encode_specs({name: Spec(array.shape, array.dtype) for name, array in inputs.items()}),
             attributes=encode_attributes({name: value for name, value in arguments.items() if name not in inputs}),
         )
-        plan = judge(header.SerializeToString(deterministic=True), self._backend).plan
+        plan = judge(header.SerializeToString(deterministic=True), self._backend)[0].plan
         results = {slot.name: self._allocate(slot) for slot in plan.results}
         task = plan.program.task(inputs, results)
         results |= {name: self._allocate(spec) for name, spec in task.late_results.items()}

@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,9 +18,17 @@ from ..protos.addresses import unix_path
 from ..server import Settings, StartupError, running
 from ..server.kernels import DeviceLost
 from ..server.logs import start_logging
-from .reporting import failure
+from .reporting import failure, path_setting
+from .stopping import exit_on_stop_signals, stop_signals
 
 _log = logging.getLogger("lossd")
+
+# Slurm and systemd send these to every process of a job. The owner may answer one by saving, and needs its server then.
+_OWNERS_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+
+
+class _OwnerGoneError(Exception):
+    pass
 
 
 class LogLevel(enum.StrEnum):
@@ -65,7 +74,7 @@ def _option(name: str, doc: str, **details: Any) -> Any:
 
 
 def _file(name: str, doc: str) -> Any:
-    return _option(name, doc, metavar="FILE", readable=False, rich_help_panel="Security")
+    return _option(name, doc, metavar="FILE", parser=path_setting, rich_help_panel="Security")
 
 
 def serve(
@@ -115,7 +124,7 @@ def serve(
         list[Path] | None,
         _option(
             "load",
-            "A safetensors file, or a folder of them, whose tensors every run can read. "
+            "A safetensors file, or a model's folder, whose tensors every run can read. "
             "Those in FP8 or another type that lossd lacks are skipped. May be repeated.",
             metavar="PATH",
         ),
@@ -125,7 +134,13 @@ def serve(
     ] = None,
     state_dir: Annotated[
         Path | None,
-        _option("state-dir", "Where checkpoints go.", metavar="DIR", show_default="the user's state folder"),
+        _option(
+            "state-dir",
+            "Where checkpoints go.",
+            parser=path_setting,
+            metavar="DIR",
+            show_default="the user's state folder",
+        ),
     ] = None,
     tls_cert: Annotated[Path | None, _file("tls-cert", "The server's certificate chain, in PEM.")] = None,
     tls_key: Annotated[Path | None, _file("tls-key", "The certificate's key.")] = None,
@@ -163,32 +178,43 @@ def serve(
         token_file=token_file,
         token=os.environ.get("LOSSD_TOKEN", "").strip(),
         insecure=insecure,
-        load=load or (),
+        load=[path_setting(path) for path in load or ()],
         name=name,
         state_dir=state_dir,
         **{setting: limit for setting, limit in limits.items() if limit},
     )
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until it is ready, there is nothing to drain
+    exit_on_stop_signals()  # until it is ready, there is nothing to drain or save
     try:
         asyncio.run(_serve(settings, private_to))
+    except _OwnerGoneError:
+        if path := unix_path(listen):
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+        os._exit(0)  # its owner waits, and unloading the kernels takes a while
     except (StartupError, DeviceLost) as error:
         if log_format is LogFormat.TEXT:
             raise failure(error) from None
         _log.error("%s", error)
         raise typer.Exit(1) from None
-    if private_to and (path := unix_path(listen)):
-        with contextlib.suppress(OSError):
-            path.parent.rmdir()
 
 
-async def _serve(settings: Settings, parent: int | None) -> None:
+async def _serve(settings: Settings, owner: int | None) -> None:
     stop = asyncio.Event()
     async with running(settings, stop.set) as addresses:
-        for number in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        for number in _OWNERS_SIGNALS if owner else stop_signals():
+            asyncio.get_running_loop().add_signal_handler(number, (lambda: None) if owner else stop.set)
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps(addresses._asdict()), flush=True)
-        while parent and os.getppid() == parent and not stop.is_set():
-            await asyncio.sleep(0.2)
-        if not parent:
-            await stop.wait()
+        await (_while_owned(owner, stop) if owner else stop.wait())
+
+
+async def _while_owned(owner: int, stop: asyncio.Event) -> None:
+    """A private server is a part of its owner's process. It ends with that, and neither drains nor saves."""
+    dismissed = asyncio.Event()
+    asyncio.get_running_loop().add_reader(sys.stdin, dismissed.set)
+    while not stop.is_set():
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(dismissed.wait(), 0.2)
+        if dismissed.is_set() or os.getppid() != owner:
+            asyncio.get_running_loop().remove_reader(sys.stdin)
+            raise _OwnerGoneError

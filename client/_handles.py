@@ -34,12 +34,14 @@ class Handle:
     def follow(self, info: messages.ParameterInfo) -> None:
         """Move on to the round that the server is in."""
         self._incarnation, self._round, self.steps, self.nbytes = info.incarnation, info.round, info.steps, info.bytes
-        self.is_in_doubt = False
+        self.epoch: int = info.parameter.epoch
+        self.is_in_doubt = False  # about a write to its gradient
+        self.has_unreported_step = False  # one that raised, and has turned out to be taken
 
     def is_in_step_with(self, other: "Handle") -> bool:
         return (self._incarnation, self._round) == (other._incarnation, other._round)
 
-    def ticket(self, *, to_drop: bool = False) -> pb.Ticket:
+    def ticket(self, client: int, *, to_drop: bool = False) -> pb.Ticket:
         if self.is_in_doubt and not to_drop:
             raise Conflict(
                 f"a call that adds to the gradient of {self.name!r} got no answer, so it may have counted or not. "
@@ -53,22 +55,23 @@ class Handle:
             world_size=self.world_size,
             writer=self._writer,
             sequence=secrets.randbits(64),  # a count would repeat in a copy of the handle, or after a fork
+            client=client,
         )
 
 
 class Drawn:
-    """Random elements that depend on the seed and the shape alone."""
+    """Random elements, each of which depends on its position and on the seed, or else on the parameter's name."""
 
     def __init__(
-        self, shape: int | Iterable[int], dtype: DTypeLike, kind: str, center: float, spread: float, seed: int
+        self, shape: int | Iterable[int], dtype: DTypeLike, kind: str, center: float, spread: float, seed: int | None
     ) -> None:
         if type(dtype).__module__ == "torch":
             dtype = str(dtype).removeprefix("torch.")
-        if not hasattr(seed, "__index__"):
+        if seed is not None and not hasattr(seed, "__index__"):
             raise InvalidArgument(f"seed must be an integer; got {quoted(seed)}.")
         self.spec = Spec(shape if isinstance(shape, Iterable) else [shape], dtype)
         self.distribution = messages.Distribution(
-            kind=kind, center=center, spread=spread, seed=operator.index(seed) % 2**64
+            kind=kind, center=center, spread=spread, seed=None if seed is None else operator.index(seed) % 2**64
         )
 
 
@@ -81,7 +84,7 @@ class Normal(Drawn):
         mean: float = 0.0,
         std: float = 1.0,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         dtype: DTypeLike = "float32",
     ) -> None:
         super().__init__(shape, dtype, "normal", checked_number("mean", mean), checked_number("std", std), seed)
@@ -96,7 +99,7 @@ class Uniform(Drawn):
         low: float = 0.0,
         high: float = 1.0,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         dtype: DTypeLike = "float32",
     ) -> None:
         low, high = checked_number("low", low), checked_number("high", high)

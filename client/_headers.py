@@ -75,7 +75,8 @@ def call_request(
             specs.append((name, each.shape, each.dtype, None))
             arrays.append(each)
         else:
-            specs.append((name, each.shape, each.dtype, (each.run, each.name) if isinstance(each, Handle) else ()))
+            place = (each.run, each.name, each.epoch) if isinstance(each, Handle) else ()
+            specs.append((name, each.shape, each.dtype, place))
     try:
         return _encode(method, op, tuple(specs), wanted, **plain_attributes(attributes)), arrays
     except (TypeError, UnicodeError):
@@ -85,12 +86,12 @@ def call_request(
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _encode(method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any) -> bytes:
-    """Each of `specs` ends with None if the tensor is sent, with () if it is omitted, or with its run and name."""
+    """Each of `specs` ends with None if the tensor is sent, with () if it is omitted, or with a ParameterName."""
     inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype, _ in specs})
     for message, (*_, place) in zip(inputs, specs):
         message.omitted = place == ()
         if place:
-            message.parameter.run, message.parameter.name = place
+            message.parameter.run, message.parameter.name, message.parameter.epoch = place
     header = pb.CallHeader(
         method=method, op=op, inputs=inputs, attributes=encode_attributes(attributes), wanted=wanted, takes_compact=True
     )

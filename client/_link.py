@@ -3,10 +3,14 @@
 import os
 
 from ..protos import lossd_pb2 as pb
+from ..protos import parameters_pb2 as messages
 from ..protos.errors import Cancelled
 from ..protos.lossd_pb2_grpc import LossServiceStub
+from ..protos.parameters_pb2_grpc import ParameterServiceStub
 from ._calls import Declarations
 from ._checks import checked_seconds
+from ._heartbeat import TIMEOUT_SECONDS, Heartbeat
+from ._job import Job
 from ._private import PrivateServer
 from ._route import Route
 from ._rpcs import Rpc, Stub
@@ -19,6 +23,7 @@ _inherited: set[Transport] = set()
 class Link:
     def __init__(self, route: Route, run: str, timeout: float, server: PrivateServer | None = None) -> None:
         self.route, self.run = route, run
+        self.job, self.heartbeat = Job(), Heartbeat(self._send_heartbeat)
         self._timeout, self._server = timeout, server
         self._transport = Transport(route, server)
         self._declarations: Declarations = {}
@@ -46,7 +51,12 @@ class Link:
     def rpc(self, stub: Stub, name: str, timeout: float | None, *, large: bool = False) -> Rpc:
         return Rpc(self.transport(), stub, name, self.seconds(timeout), large=large)
 
+    def _send_heartbeat(self, leaving: bool) -> None:
+        request = messages.HeartbeatRequest(client=self.job.id, leaving=leaving)
+        self.rpc(ParameterServiceStub, "Heartbeat", TIMEOUT_SECONDS).ask(request)
+
     def close(self) -> None:
+        self.heartbeat.stop()
         self._closed = True
         if self._transport.pid == os.getpid():
             self._transport.close()

@@ -1,5 +1,6 @@
 """A server of the caller's own, in a child process."""
 
+import contextlib
 import json
 import logging
 import os
@@ -11,10 +12,14 @@ import threading
 import weakref
 from typing import IO, Self
 
-from ..protos.errors import Unavailable
+from ..protos.errors import InvalidArgument, Unavailable, quoted
+from ._checks import checked_flag
+from ._credentials import File, variable
 
 _log = logging.getLogger("lossd.server")
 
+_STATE_DIR = "lossd-checkpoints"
+_STOP_SECONDS = 2.0
 _LONGEST_TEMP_FOLDER = 75  # a socket's whole path has room for about 100 bytes
 _NOT_INHERITED = "LOSSD_NAME", "LOSSD_TLS_", "LOSSD_TOKEN", "LOSSD_INSECURE", "LOSSD_LOG_FORMAT"
 
@@ -24,16 +29,23 @@ class PrivateServer:
 
     It takes its settings from the LOSSD_* variables, apart from its addresses, security and name. With `metrics` it
     exports them on a free loopback port, `metrics_address`. Its log goes to the logger "lossd.server".
+    Checkpoints go to `state_dir`, or LOSSD_STATE_DIR, or else "lossd-checkpoints" in the working directory.
     """
 
-    def __init__(self, *, metrics: bool = False) -> None:
+    def __init__(self, *, metrics: bool = False, state_dir: File | None = None) -> None:
+        if not isinstance(state_dir, str | os.PathLike | None) or state_dir == "":
+            raise InvalidArgument(f"state_dir must be the path of a folder; got {quoted(state_dir)}.")
+        flags = [
+            *("--metrics", "127.0.0.1:0" if checked_flag("metrics", metrics) else "off"),
+            *("--state-dir", os.fspath(state_dir or variable("LOSSD_STATE_DIR") or _STATE_DIR)),
+            *("--log-level", "warning", "--private-to", str(os.getpid())),
+        ]
         too_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_FOLDER
         folder = tempfile.mkdtemp(prefix="lossd-", dir="/tmp" if too_deep else None)
         self.address = f"unix:{folder}/socket"
-        flags = "--listen", self.address, "--metrics", "127.0.0.1:0" if metrics else "off", "--log-level", "warning"
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "lossd.cli", "serve", *flags, "--private-to", str(os.getpid())],
-            stdin=subprocess.DEVNULL,
+            [sys.executable, "-P", "-m", "lossd.cli", "serve", "--listen", self.address, *flags],
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             env={name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)},
@@ -46,6 +58,7 @@ class PrivateServer:
         try:
             self.metrics_address: str | None = _wait_until_ready(process.stdout)["metrics"]
         except BaseException:
+            process.kill()
             self.close()
             process.stdout.close()
             raise
@@ -74,9 +87,15 @@ def _relay(output: IO[str]) -> None:
 
 
 def _stop(process: "subprocess.Popen[str]", folder: str, owner: int) -> None:
-    if os.getpid() == owner:
-        process.kill()  # it has no other callers to drain, and nothing to save
-        process.wait()
-        shutil.rmtree(folder, ignore_errors=True)
-    else:
+    assert process.stdin
+    if os.getpid() != owner:
         process.poll()  # finds that it is no child of this fork, and so gives no warning that it still runs
+        process.stdin.close()
+        return
+    with contextlib.suppress(BrokenPipeError), process.stdin:
+        process.stdin.write("\n")  # closing would not do, since a fork may hold the pipe too
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+    process.kill()
+    process.wait()
+    shutil.rmtree(folder, ignore_errors=True)

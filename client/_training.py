@@ -1,24 +1,31 @@
 """The calls that train resident parameters."""
 
 import abc
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from ..protos import lossd_pb2 as pb
 from ..protos import parameters_pb2 as messages
 from ..protos.attributes import encode_attributes
-from ..protos.errors import Conflict, InvalidArgument, NotFound, TooLarge, quoted
+from ..protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError, NotFound, TooLarge, quoted
 from ._calls import Names, Tensor
-from ._checks import checked_number
+from ._checks import checked_flag, checked_number
 from ._errands import wait_for_errands
 from ._handles import Handle
 from ._headers import names, plain_attributes
+from ._job import OpenStep
 from ._parameters import ParameterCalls
+from ._signals import uninterrupted
 
 Handles: TypeAlias = Handle | Iterable[Handle]
+Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]
+
+WRITE_GRACE_SECONDS = 2.0  # for which Ctrl-C lets a write finish
 
 _PATIENT_SHARE = 0.9  # of a timeout, after which the server names the missing ranks, in time for the caller to hear
+_REFUSALS = InvalidArgument, TooLarge, Conflict, NotFound  # after which nothing has changed
 
 
 class TrainingCalls(ParameterCalls, abc.ABC):
@@ -40,45 +47,86 @@ class TrainingCalls(ParameterCalls, abc.ABC):
         handles = list(dict.fromkeys(trainable[name] for name in wanted))
         arguments["grad_output"] = grad_output
         header, arrays = self._op_request(pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
-        header += pb.CallHeader(tickets=_tickets(handles)).SerializeToString()  # protobuf merges what is concatenated
-        try:
+        with uninterrupted(WRITE_GRACE_SECONDS), self._writing(handles, timeout) as tickets:
+            header += pb.CallHeader(tickets=tickets).SerializeToString()  # protobuf merges what is concatenated
             self._compute(lambda: (header, arrays), timeout)
-        except (InvalidArgument, TooLarge, Conflict, NotFound):
-            raise
-        except BaseException:
-            for handle in handles:
-                handle.is_in_doubt = True
-            raise
 
     def sync(self, parameters: Handles, *, timeout: float | None = None) -> list[float]:
         """Wait for every rank, and give the squared norm of each gradient: inf or NaN unless all of it is finite."""
-        request = messages.SyncRequest(tickets=_tickets(_listed(parameters)))
-        return list(self._meet("Sync", request, timeout).squared_norms)
+        request = messages.SyncRequest(tickets=self._tickets(_listed(parameters), timeout))
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            return list(self._meet("Sync", request, timeout).squared_norms)
+
+    def scale(self, factors: Mapping[Handle, float], *, timeout: float | None = None) -> None:
+        """Multiply each gradient by its factor. It can then be added to, even after `sync`. For a job of one rank."""
+        if not isinstance(factors, Mapping):
+            raise InvalidArgument(f"factors must be a mapping from handles to numbers; got {quoted(factors)}.")
+        numbers, rpc = (
+            [checked_number("a factor", each) for each in factors.values()],
+            self._rpc_to_one("Scale", timeout),
+        )
+        with uninterrupted(WRITE_GRACE_SECONDS), self._writing(_listed(factors), timeout) as tickets:
+            rpc.ask(messages.ScaleRequest(tickets=tickets, factors=numbers))
+
+    def reserve(
+        self, /, parameters: Ruled, algorithm: str | None = None, *, timeout: float | None = None, **options: Any
+    ) -> None:
+        """Set memory aside for the optimizer state of such a `step`, or raise TooLarge now and not at that step."""
+        rules = _rules(parameters, algorithm, options)
+        request = messages.ReserveRequest(parameters=map(self._name, rules), rules=rules.values())
+        self._rpc_to_one("Reserve", timeout).ask(request)
 
     def step(
-        self,
-        /,
-        parameters: Handles | Mapping[Handle, Mapping[str, Any]],
-        algorithm: str | None = None,
-        *,
-        timeout: float | None = None,
-        **options: Any,
+        self, /, parameters: Ruled, algorithm: str | None = None, *, timeout: float | None = None, **options: Any
     ) -> None:
         """Wait for every rank, update the parameters by the mean of the ranks' gradients, and clear those.
 
         `algorithm` is "sgd", "adam", "adamw", "adagrad" or "sparse_adam", and `options` are PyTorch's for it. Beside
         them, `scale` multiplies the gradient first and `restart=True` drops the optimizer's state. A mapping
         gives each parameter an algorithm or options of its own.
+
+        If it gets no answer, call it again or call `settle`. Either way the step is taken at most once.
         """
-        own = parameters if isinstance(parameters, Mapping) else {handle: {} for handle in _listed(parameters)}
-        if not all(isinstance(each, Mapping) for each in own.values()):
-            raise InvalidArgument("each parameter's own options must be a mapping, such as {'algorithm': 'adam'}.")
-        rules = [_rule(**{"algorithm": algorithm, **options, **each}) for each in own.values()]
-        self._decide(_listed(own), rules, timeout)
+        rules = _rules(parameters, algorithm, options)
+        self._decide(list(rules), rules, timeout)
 
     def skip(self, parameters: Handles, *, timeout: float | None = None) -> None:
         """Wait for every rank, and clear the gradients without a step."""
-        self._decide(_listed(parameters), [], timeout)
+        self._decide(_listed(parameters), {}, timeout)
+
+    def settle(self, parameters: Handles, *, timeout: float | None = None) -> bool:
+        """Whether a `step` or `skip` that has just raised was taken all the same. If not, it never will be."""
+        handles = _listed(parameters)
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            return bool(self._catch_up(handles, timeout))
+
+    def _catch_up(self, handles: list[Handle], timeout: float | None) -> list[Handle]:
+        """Wait for the earlier calls on these handles. Returns those that a call which raised has stepped."""
+        wait_for_errands(handles)
+        self._settle(handles, timeout)
+        stepped = [handle for handle in handles if handle.has_unreported_step]
+        for handle in stepped:
+            handle.has_unreported_step = False
+        return stepped
+
+    def _tickets(self, handles: list[Handle], timeout: float | None, *, to_drop: bool = False) -> list[pb.Ticket]:
+        with uninterrupted():
+            self._catch_up(handles, timeout)
+            self._link.heartbeat.start()
+        return [handle.ticket(self._link.job.id, to_drop=to_drop) for handle in handles]
+
+    @contextlib.contextmanager
+    def _writing(self, handles: list[Handle], timeout: float | None) -> Iterator[list[pb.Ticket]]:
+        """For a call that changes gradients. Without an answer, nobody knows what they hold."""
+        tickets = self._tickets(handles, timeout)
+        try:
+            yield tickets
+        except _REFUSALS:
+            raise
+        except BaseException:
+            for handle in handles:
+                handle.is_in_doubt = True
+            raise
 
     def _meet(self, rpc: str, request: Any, timeout: float | None) -> Any:
         def attempt(method: Any, **options: Any) -> Any:
@@ -87,15 +135,29 @@ class TrainingCalls(ParameterCalls, abc.ABC):
 
         return self._rpc_to_one(rpc, timeout).run(attempt)
 
-    def _decide(self, handles: list[Handle], rules: list[messages.Rule], timeout: float | None) -> None:
-        request = messages.StepRequest(tickets=_tickets(handles, to_drop=not rules), rules=rules)
-        for handle, info in zip(handles, self._meet("Step", request, timeout).parameters):
-            handle.follow(info)
+    def _decide(self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None) -> None:
+        job = self._link.job
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            stepped = self._catch_up(handles, timeout)  # for which this is that call again
+            handles = [each for each in handles if each not in stepped]
+            if stepped and not handles:
+                return
+            step = OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules))
+            request = messages.StepRequest(tickets=step.tickets, rules=[rules[each] for each in handles if rules])
+            job.open(step)
+            try:
+                job.close(step, self._meet("Step", request, timeout).parameters)
+            except LossdError as error:
+                if isinstance(error, _REFUSALS) or (isinstance(error, DeadlineExceeded) and error.request_id):
+                    job.close(step)
+                raise
 
 
-def _tickets(handles: list[Handle], *, to_drop: bool = False) -> list[pb.Ticket]:
-    wait_for_errands(handles)
-    return [handle.ticket(to_drop=to_drop) for handle in handles]
+def _rules(parameters: Ruled, algorithm: str | None, options: Mapping[str, Any]) -> dict[Handle, messages.Rule]:
+    own = parameters if isinstance(parameters, Mapping) else {handle: {} for handle in _listed(parameters)}
+    if not all(isinstance(each, Mapping) for each in own.values()):
+        raise InvalidArgument("each parameter's own options must be a mapping, such as {'algorithm': 'adam'}.")
+    return {handle: _rule(**{"algorithm": algorithm, **options, **own[handle]}) for handle in _listed(own)}
 
 
 def _listed(parameters: Handles) -> list[Handle]:
@@ -119,5 +181,5 @@ def _rule(
         algorithm=str(getattr(algorithm, "__name__", algorithm)),
         options=encode_attributes(plain_attributes(options)),
         scale=None if scale is None else checked_number("scale", scale),
-        restart=bool(restart),
+        restart=checked_flag("restart", restart),
     )

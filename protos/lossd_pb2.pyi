@@ -50,15 +50,17 @@ METHOD_BACKWARD: Method
 METHOD_CROSS_ENTROPY: Method
 
 class ParameterName(_message.Message):
-    __slots__ = ("run", "name")
+    __slots__ = ("run", "name", "epoch")
     RUN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     run: str
     name: str
-    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    epoch: int
+    def __init__(self, run: _Optional[str] = ..., name: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("parameter", "incarnation", "round", "rank", "world_size", "writer", "sequence")
+    __slots__ = ("parameter", "incarnation", "round", "rank", "world_size", "writer", "sequence", "client")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -66,6 +68,7 @@ class Ticket(_message.Message):
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     parameter: ParameterName
     incarnation: int
     round: int
@@ -73,7 +76,8 @@ class Ticket(_message.Message):
     world_size: int
     writer: int
     sequence: int
-    def __init__(self, parameter: _Optional[_Union[ParameterName, _Mapping]] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., writer: _Optional[int] = ..., sequence: _Optional[int] = ...) -> None: ...
+    client: int
+    def __init__(self, parameter: _Optional[_Union[ParameterName, _Mapping]] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., writer: _Optional[int] = ..., sequence: _Optional[int] = ..., client: _Optional[int] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "values", "parameter", "omitted")

@@ -152,6 +152,30 @@ class Rule(_message.Message):
     restart: bool
     def __init__(self, algorithm: _Optional[str] = ..., options: _Optional[_Mapping[str, _lossd_pb2.Attribute]] = ..., scale: _Optional[float] = ..., restart: _Optional[bool] = ...) -> None: ...
 
+class ReserveRequest(_message.Message):
+    __slots__ = ("parameters", "rules")
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    parameters: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.ParameterName]
+    rules: _containers.RepeatedCompositeFieldContainer[Rule]
+    def __init__(self, parameters: _Optional[_Iterable[_Union[_lossd_pb2.ParameterName, _Mapping]]] = ..., rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ...) -> None: ...
+
+class ReserveResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ScaleRequest(_message.Message):
+    __slots__ = ("tickets", "factors")
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    FACTORS_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
+    factors: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., factors: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ScaleResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class StepRequest(_message.Message):
     __slots__ = ("tickets", "rules", "patience")
     TICKETS_FIELD_NUMBER: _ClassVar[int]
@@ -168,13 +192,46 @@ class StepResponse(_message.Message):
     parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
+class SettleRequest(_message.Message):
+    __slots__ = ("tickets",)
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ...) -> None: ...
+
+class SettleResponse(_message.Message):
+    __slots__ = ("parameters",)
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
+    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
+
+class HeartbeatRequest(_message.Message):
+    __slots__ = ("client", "leaving")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    client: int
+    leaving: bool
+    def __init__(self, client: _Optional[int] = ..., leaving: _Optional[bool] = ...) -> None: ...
+
+class HeartbeatResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class SaveRequest(_message.Message):
-    __slots__ = ("run", "checkpoint")
+    __slots__ = ("run", "checkpoint", "seen")
+    class Seen(_message.Message):
+        __slots__ = ("parameter", "incarnation")
+        PARAMETER_FIELD_NUMBER: _ClassVar[int]
+        INCARNATION_FIELD_NUMBER: _ClassVar[int]
+        parameter: _lossd_pb2.ParameterName
+        incarnation: int
+        def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., incarnation: _Optional[int] = ...) -> None: ...
     RUN_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
     run: str
     checkpoint: str
-    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    seen: _containers.RepeatedCompositeFieldContainer[SaveRequest.Seen]
+    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., seen: _Optional[_Iterable[_Union[SaveRequest.Seen, _Mapping]]] = ...) -> None: ...
 
 class SaveResponse(_message.Message):
     __slots__ = ("parameters",)
@@ -183,12 +240,18 @@ class SaveResponse(_message.Message):
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("run", "checkpoint")
+    __slots__ = ("run", "checkpoint", "only", "client", "take_over")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    ONLY_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    TAKE_OVER_FIELD_NUMBER: _ClassVar[int]
     run: str
     checkpoint: str
-    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    only: _containers.RepeatedScalarFieldContainer[str]
+    client: int
+    take_over: bool
+    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., only: _Optional[_Iterable[str]] = ..., client: _Optional[int] = ..., take_over: _Optional[bool] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ("parameters",)

@@ -55,15 +55,35 @@ class ParameterServiceStub:
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.DeleteRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.DeleteResponse.FromString,
                 _registered_method=True)
+        self.Reserve = channel.unary_unary(
+                '/lossd.v1.ParameterService/Reserve',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.ReserveRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.ReserveResponse.FromString,
+                _registered_method=True)
         self.Sync = channel.unary_unary(
                 '/lossd.v1.ParameterService/Sync',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.SyncRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.SyncResponse.FromString,
                 _registered_method=True)
+        self.Scale = channel.unary_unary(
+                '/lossd.v1.ParameterService/Scale',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.ScaleRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.ScaleResponse.FromString,
+                _registered_method=True)
         self.Step = channel.unary_unary(
                 '/lossd.v1.ParameterService/Step',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.StepRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.StepResponse.FromString,
+                _registered_method=True)
+        self.Settle = channel.unary_unary(
+                '/lossd.v1.ParameterService/Settle',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.SettleRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.SettleResponse.FromString,
+                _registered_method=True)
+        self.Heartbeat = channel.unary_unary(
+                '/lossd.v1.ParameterService/Heartbeat',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.HeartbeatRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.HeartbeatResponse.FromString,
                 _registered_method=True)
         self.Save = channel.unary_unary(
                 '/lossd.v1.ParameterService/Save',
@@ -119,8 +139,22 @@ class ParameterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reserve(self, request, context):
+        """Sets memory aside for the optimizer state that steps will need.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Sync(self, request, context):
-        """Waits for every rank and measures the gradients, to which nothing more can be added in this round.
+        """Waits for every rank and measures the gradients, to which nothing more can then be added.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scale(self, request, context):
+        """Multiplies the gradients of a job with one rank, and lets it add to them again after Sync.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +162,20 @@ class ParameterServiceServicer:
 
     def Step(self, request, context):
         """Waits for every rank, updates all of the parameters or none, and starts their next round.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Settle(self, request, context):
+        """Withdraws a Step that got no answer or, if it is too late for that, gives the answer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Heartbeat(self, request, context):
+        """Says that a job is alive, so that no other job's Load replaces what it trains.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -141,7 +189,7 @@ class ParameterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Puts a checkpoint's parameters in the place of any with their names.
+        """Puts a checkpoint's parameters in the place of any with their names, all of them or none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -184,15 +232,35 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.DeleteRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.DeleteResponse.SerializeToString,
             ),
+            'Reserve': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reserve,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.ReserveRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.ReserveResponse.SerializeToString,
+            ),
             'Sync': grpc.unary_unary_rpc_method_handler(
                     servicer.Sync,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.SyncRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.SyncResponse.SerializeToString,
             ),
+            'Scale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scale,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.ScaleRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.ScaleResponse.SerializeToString,
+            ),
             'Step': grpc.unary_unary_rpc_method_handler(
                     servicer.Step,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.StepRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.StepResponse.SerializeToString,
+            ),
+            'Settle': grpc.unary_unary_rpc_method_handler(
+                    servicer.Settle,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.SettleRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.SettleResponse.SerializeToString,
+            ),
+            'Heartbeat': grpc.unary_unary_rpc_method_handler(
+                    servicer.Heartbeat,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.HeartbeatRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.HeartbeatResponse.SerializeToString,
             ),
             'Save': grpc.unary_unary_rpc_method_handler(
                     servicer.Save,
@@ -335,6 +403,33 @@ class ParameterService:
             _registered_method=True)
 
     @staticmethod
+    def Reserve(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Reserve',
+            lossd_dot_protos_dot_parameters__pb2.ReserveRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.ReserveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Sync(request,
             target,
             options=(),
@@ -362,6 +457,33 @@ class ParameterService:
             _registered_method=True)
 
     @staticmethod
+    def Scale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Scale',
+            lossd_dot_protos_dot_parameters__pb2.ScaleRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.ScaleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Step(request,
             target,
             options=(),
@@ -378,6 +500,60 @@ class ParameterService:
             '/lossd.v1.ParameterService/Step',
             lossd_dot_protos_dot_parameters__pb2.StepRequest.SerializeToString,
             lossd_dot_protos_dot_parameters__pb2.StepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Settle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Settle',
+            lossd_dot_protos_dot_parameters__pb2.SettleRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.SettleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Heartbeat(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Heartbeat',
+            lossd_dot_protos_dot_parameters__pb2.HeartbeatRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.HeartbeatResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -76,12 +76,12 @@ class Call(abc.ABC):
 
     def check(self, header: bytes) -> Plan:
         """The header's plan, which `plan` then holds. Raises if there is none, or no parameter that it names."""
-        self._verdict = judge(header, self._engine.backend)
+        self._verdict, tickets = judge(header, self._engine.backend)
         if isinstance(self._verdict.plan, str):
             raise InvalidArgument(self._verdict.plan)
         self.plan = self._verdict.plan
         if self.plan.signature.residents:
-            self._lease = Lease(self._engine.store, self.plan)
+            self._lease = Lease(self._engine.store, self.plan, tickets)
         return self.plan
 
     def admit(self, tensor_bytes: int) -> None:
@@ -100,7 +100,7 @@ class Call(abc.ABC):
             self._preparing = asyncio.create_task(self._prepare(inputs, exposed))
         else:
             self._submit(self._make_task(inputs, exposed))
-        if self.plan.signature.tickets:
+        if self.plan.signature.accumulated:
             self._must_end, self._deadline = True, math.inf
 
     def fail(self, error: Exception) -> None:

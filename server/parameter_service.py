@@ -1,6 +1,7 @@
 """ParameterService: turns each RPC into work on the store."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Iterable
 from typing import Any
 
@@ -8,9 +9,9 @@ import grpc
 
 from ..protos import parameters_pb2 as messages
 from ..protos.errors import InvalidArgument, Unavailable
-from .parameters.locks import holding
 from .parameters.parameter import Name, Parameter
 from .parameters.storage import chunks
+from .parameters.store import lock_current
 from .parameters.uploads import put
 from .residents import Residents
 from .rpcs import Context, Reporter, parse
@@ -44,8 +45,12 @@ class ParameterService:
         unary = {
             "List": _list,
             "Delete": _delete,
+            "Reserve": _reserve,
             "Sync": _sync,
+            "Scale": _scale,
             "Step": _step,
+            "Settle": _settle,
+            "Heartbeat": _heartbeat,
             "Save": _save,
             "Load": _load,
             "ListCheckpoints": _list_checkpoints,
@@ -78,12 +83,13 @@ async def _put(residents: Residents, requests: object, context: Context) -> mess
 
     if (first := await read()) is None:
         raise InvalidArgument("the upload ended before its first message.")
-    return messages.PutResponse(info=(await put(residents.store, first, data(first))).describe())
+    parameter = await put(residents.store, residents.claims, first, data(first))
+    return messages.PutResponse(info=parameter.describe(Name.of(first.parameter)))
 
 
 async def _get(residents: Residents, request: messages.GetRequest, context: Context) -> None:
-    parameter = residents.store.find(Name.of(request.parameter))
-    with await holding(shared=[parameter.value_lock]):
+    with contextlib.ExitStack() as locks:
+        (parameter,) = await lock_current(lambda: [residents.store.find_as_seen(request.parameter)], locks)
         await _unless_stalled(context.write(messages.GetResponse(info=parameter.describe()).SerializeToString()))
         for part in chunks(parameter.value):
             data = (await residents.store.storage.read(parameter.value, part)).tobytes()
@@ -96,34 +102,61 @@ def _described(parameters: Iterable[Parameter]) -> list[messages.ParameterInfo]:
 
 async def _list(residents: Residents, request: messages.ListRequest, context: Context) -> messages.ListResponse:
     store = residents.store
-    if request.HasField("name"):
-        return messages.ListResponse(parameters=[store.find(Name(request.run, request.name)).describe()])
-    visible = store.common | {each.name.name: each for each in store.of_run(request.run)}
-    return messages.ListResponse(parameters=_described(visible.values()))
+    visible = {*store.common, *[each.name.name for each in store.of_run(request.run)]}
+    names = [Name(request.run, each) for each in ([request.name] if request.HasField("name") else sorted(visible))]
+    with contextlib.ExitStack() as locks:
+        if any(store.find(name).value is None for name in names):  # its replacement is about to be whole
+            await lock_current(lambda: store.named(names), locks)
+        return messages.ListResponse(parameters=[store.find(name).describe(name) for name in names])
 
 
 async def _delete(residents: Residents, request: messages.DeleteRequest, context: Context) -> messages.DeleteResponse:
     residents.store.check_own(name := Name.of(request.parameter))
-    return messages.DeleteResponse(existed=residents.store.remove(name))
+    existed = residents.store.remove(name)
+    residents.claims.release_if_unused(name.run)
+    return messages.DeleteResponse(existed=existed)
+
+
+async def _reserve(
+    residents: Residents, request: messages.ReserveRequest, context: Context
+) -> messages.ReserveResponse:
+    await residents.rounds.reserve(request)
+    return messages.ReserveResponse()
 
 
 async def _sync(residents: Residents, request: messages.SyncRequest, context: Context) -> messages.SyncResponse:
-    return messages.SyncResponse(squared_norms=await residents.meetings.sync(request))
+    return messages.SyncResponse(squared_norms=await residents.rounds.sync(request))
+
+
+async def _scale(residents: Residents, request: messages.ScaleRequest, context: Context) -> messages.ScaleResponse:
+    await residents.rounds.scale(request)
+    return messages.ScaleResponse()
 
 
 async def _step(residents: Residents, request: messages.StepRequest, context: Context) -> messages.StepResponse:
-    return messages.StepResponse(parameters=await residents.meetings.step(request))
+    for ticket in request.tickets[:1]:  # its first heartbeat may be on its way still
+        residents.heartbeats.hear(ticket.client)
+    return messages.StepResponse(parameters=await residents.rounds.step(request))
+
+
+async def _settle(residents: Residents, request: messages.SettleRequest, context: Context) -> messages.SettleResponse:
+    return messages.SettleResponse(parameters=await residents.rounds.settle(request))
+
+
+async def _heartbeat(
+    residents: Residents, request: messages.HeartbeatRequest, context: Context
+) -> messages.HeartbeatResponse:
+    residents.heartbeats.hear(request.client, leaving=request.leaving)
+    return messages.HeartbeatResponse()
 
 
 async def _save(residents: Residents, request: messages.SaveRequest, context: Context) -> messages.SaveResponse:
-    saved = await residents.checkpoints.save(request.run, request.checkpoint)
+    saved = await residents.checkpoints.save(request.run, request.checkpoint, request.seen)
     return messages.SaveResponse(parameters=_described(saved))
 
 
 async def _load(residents: Residents, request: messages.LoadRequest, context: Context) -> messages.LoadResponse:
-    # If the old parameters have made way for the new, a load that its caller cut short would leave neither.
-    loading = asyncio.shield(residents.checkpoints.load(request.run, request.checkpoint))
-    return messages.LoadResponse(parameters=_described(await loading))
+    return messages.LoadResponse(parameters=_described(await residents.checkpoints.load(request)))
 
 
 async def _list_checkpoints(

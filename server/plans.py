@@ -1,7 +1,7 @@
 """All that follows from a call's header, worked out once for the many calls that repeat it."""
 
-import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +19,7 @@ from .signatures import Signature, check
 
 _LONGEST_HEADER = 256 * 1024
 _LONGEST_REMEMBERED = 2048
+_MOST_REMEMBERED = 2048
 _CALL_BYTES = 4096  # the objects that any call has, so that calls without data cannot pile up for free
 
 RPCS = {
@@ -64,18 +65,40 @@ def op_label(name: str) -> str:
     return name if name in OPS else "unknown"
 
 
-def judge(header: bytes, backend: Backend) -> Verdict:
-    if len(header) > _LONGEST_HEADER:
-        problem = f"the call's names and options take {len(header)} bytes, but the limit is {_LONGEST_HEADER}."
-        return Verdict("Stream", "unknown", problem)
-    return (_remembered if len(header) <= _LONGEST_REMEMBERED else _judge)(header, backend)
+_remembered: OrderedDict[Hashable, Verdict] = OrderedDict()  # the one used longest ago first
 
 
-def _judge(encoded: bytes, backend: Backend) -> Verdict:
+def judge(encoded: bytes, backend: Backend) -> tuple[Verdict, Sequence[pb.Ticket]]:
+    """And the header's tickets, which differ from call to call and so are no part of its plan."""
+    if verdict := _recall((encoded, backend)):
+        return verdict, ()
+    if len(encoded) > _LONGEST_HEADER:
+        problem = f"the call's names and options take {len(encoded)} bytes, but the limit is {_LONGEST_HEADER}."
+        return Verdict("Stream", "unknown", problem), ()
     try:
         header = pb.CallHeader.FromString(encoded)
     except DecodeError:
-        return Verdict("Stream", "unknown", "the call's header is not a valid CallHeader.")
+        return Verdict("Stream", "unknown", "the call's header is not a valid CallHeader."), ()
+    key: Hashable = encoded, backend
+    if tickets := header.tickets[:]:
+        del header.tickets[:]
+        header.tickets.extend(pb.Ticket(parameter=each.parameter) for each in tickets)
+        key = header.SerializeToString(deterministic=True), backend, "with tickets"
+    verdict = _recall(key) or _judge(header, backend)
+    if len(encoded) <= _LONGEST_REMEMBERED:
+        _remembered[key] = verdict
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.popitem(last=False)
+    return verdict, tickets
+
+
+def _recall(key: Hashable) -> Verdict | None:
+    if verdict := _remembered.get(key):
+        _remembered.move_to_end(key)
+    return verdict
+
+
+def _judge(header: pb.CallHeader, backend: Backend) -> Verdict:
     rpc, op = RPCS.get(header.method, "Stream"), op_label(header.op)
     try:
         return Verdict(rpc, op, _plan(check(header), backend))
@@ -83,25 +106,22 @@ def _judge(encoded: bytes, backend: Backend) -> Verdict:
         return Verdict(rpc, op, str(error))
 
 
-_remembered = functools.lru_cache(maxsize=2048)(_judge)
-
-
 def _plan(signature: Signature, backend: Backend) -> Plan:
-    op, residents, tickets = signature.op, signature.residents, signature.tickets
+    op, residents, accumulated = signature.op, signature.residents, signature.accumulated
     slots = {name: Slot.of(name, spec) for name, spec in signature.inputs.items()}
     sent = {name: slot for name, slot in slots.items() if name not in (*residents, *signature.omitted)}
-    returned = {} if tickets else signature.results.specs
+    returned = {} if accumulated else signature.results.specs
     results = tuple(Slot.of(name, spec) for name, spec in returned.items() if None not in spec.shape)
     fits_a_frame = len(results) == len(returned) and all(slot.nbytes < LARGE_BYTES for slot in results)
     places = {name: place for place, name in enumerate(sent)}
 
     held_whole = frozenset(each.name for each in op.inputs if each.held_whole)
-    added_in_place = map(gradient_of, held_whole & tickets.keys())
+    added_in_place = map(gradient_of, held_whole.intersection(accumulated))
     program = op.prepare(
         signature.inputs, signature.attributes, signature.results.specs.keys() - added_in_place, backend
     )
     # Other resident inputs may be copied to the host, and their gradients are computed before they are added.
-    copied = [slots[name] for name in (*residents, *tickets) if name not in held_whole]
+    copied = [slots[name] for name in (*residents, *accumulated) if name not in held_whole]
     uploaded = [slot for name, slot in sent.items() if name in held_whole]
     integers = [slot for slot in slots.values() if slot.dtype.kind in "iu"]
     return Plan(

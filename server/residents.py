@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
@@ -9,15 +10,21 @@ import platformdirs
 from ..protos.errors import LossdError
 from .failures import StartupError
 from .metrics import Metrics
-from .parameters.checkpoints import Checkpoints, escaped, load_common
-from .parameters.meetings import Meetings
+from .parameters import restarts
+from .parameters.checkpoints import Checkpoints
+from .parameters.claims import Claims
+from .parameters.jobs import Heartbeats
+from .parameters.rounds import Rounds
+from .parameters.state_folder import StateFolder, file_name
 from .parameters.store import Store
 from .settings import Settings
 
 
 class Residents(NamedTuple):
     store: Store
-    meetings: Meetings
+    rounds: Rounds
+    claims: Claims
+    heartbeats: Heartbeats
     checkpoints: Checkpoints
 
 
@@ -33,22 +40,31 @@ def _for_the_operator() -> Iterator[None]:
 async def open_residents(
     store: Store, settings: Settings, metrics: Metrics, *, is_sound: Callable[[], bool]
 ) -> AsyncIterator[Residents]:
-    """A named server saves its parameters after the block, unless that failed or the device is no longer sound."""
+    """Training is saved after the block, unless that failed or the device is no longer sound."""
     gauges = {
         "resident_bytes": ("Memory that parameters take, with gradients and optimizer state.", store.nbytes),
         "resident_parameters": ("Parameters that the server holds.", store.count),
     }
     metrics.watch(gauges, {})
-    with _for_the_operator():
-        name = escaped("name", settings.name or "default")
-    folder = settings.state_dir or platformdirs.user_state_path("lossd") / name
-    with contextlib.closing(Checkpoints(store, folder)) as checkpoints:
+    folder = StateFolder(settings.state_dir or default_state_dir(settings.name))
+    claims, heartbeats = Claims(store, folder), Heartbeats()
+    residents = Residents(store, Rounds(store), claims, heartbeats, Checkpoints(store, folder, claims, heartbeats))
+    with contextlib.ExitStack() as stack:
         with _for_the_operator():
-            await load_common(store, settings.load)
             if settings.name:
-                await checkpoints.restore_all()
-        yield (residents := Residents(store, Meetings(store), checkpoints))
-        await residents.meetings.finish()
-        if settings.name and is_sound():
-            with _for_the_operator():
-                await checkpoints.save_all()
+                stack.callback(restarts.claim_for_name(folder).close)
+            stack.callback(claims.close)
+            await restarts.load_common(store, settings.load)
+            if settings.name:
+                await restarts.restore(store, folder, claims)
+        yield residents
+        await residents.rounds.finish()
+        with _for_the_operator():
+            if is_sound() and settings.name:
+                await restarts.save_everything(store, folder, settings.drain_seconds)
+            elif is_sound():
+                await restarts.save_unsaved_runs(store, residents.checkpoints, folder, settings.drain_seconds)
+
+
+def default_state_dir(name: str | None) -> Path:
+    return platformdirs.user_state_path("lossd") / file_name(name or "default")

@@ -24,8 +24,8 @@ class Signature:
     inputs: Specs
     attributes: Attributes  # with every default filled in
     results: Results
-    residents: Mapping[str, tuple[str, str]]  # for inputs that are parameters, the run and the name
-    tickets: Mapping[str, pb.Ticket]  # for those among them whose gradients are added to, and not returned
+    residents: Mapping[str, pb.ParameterName]  # for the inputs that are parameters
+    accumulated: Collection[str]  # those among them whose gradients are added to, and not returned
     omitted: Collection[str]  # the inputs that come without their elements
 
 
@@ -37,9 +37,9 @@ def check(header: pb.CallHeader) -> Signature:
     outputs = op.shapes(inputs, attributes, problems)
     if GRAD_OUTPUT in inputs and "output" in outputs:
         _check_grad_output(inputs[GRAD_OUTPUT], outputs["output"], problems)
-    residents = {each.name: _name_of(each) for each in header.inputs if each.HasField("parameter")}
-    tickets = _check_tickets(header, residents, problems)
-    names = wanted_results(op, header.method, set(header.wanted or tickets), inputs, residents, problems)
+    residents = {each.name: each.parameter for each in header.inputs if each.HasField("parameter")}
+    accumulated = _check_tickets(header, residents, problems)
+    names = wanted_results(op, header.method, set(header.wanted or accumulated), inputs, residents, problems)
     if "weight" in residents and attributes.get("max_norm"):
         problems.append("max_norm would rescale the table, but Forward never changes a resident one.")
     omitted = _check_omitted(op, header, problems)
@@ -47,8 +47,8 @@ def check(header: pb.CallHeader) -> Signature:
         raise InvalidArgument(f"{op.name}: " + "\n".join(problems))
 
     offered = op.compact(inputs, attributes) if header.takes_compact else {}
-    results = lay_out(op, names, inputs, outputs, offered, may_split=not tickets)
-    return Signature(op, inputs, attributes, results, residents, tickets, omitted)
+    results = lay_out(op, names, inputs, outputs, offered, may_split=not accumulated)
+    return Signature(op, inputs, attributes, results, residents, accumulated, omitted)
 
 
 def _op_of(header: pb.CallHeader) -> Op:
@@ -102,20 +102,14 @@ def _check_omitted(op: Op, header: pb.CallHeader, problems: list[str]) -> list[s
     return omitted
 
 
-def _name_of(message: pb.TensorSpec | pb.Ticket) -> tuple[str, str]:
-    return message.parameter.run, message.parameter.name
-
-
-def _check_tickets(
-    header: pb.CallHeader, residents: Mapping[str, tuple[str, str]], problems: list[str]
-) -> dict[str, pb.Ticket]:
-    """By input. If the call asks for gradients by name, they say which."""
-    given = {_name_of(ticket): ticket for ticket in header.tickets}
-    wanted = header.wanted or residents
-    tickets = {name: given[each] for name, each in residents.items() if each in given and name in wanted}
-    is_matched = given.keys() == {residents[name] for name in tickets} and tickets.keys() >= set(header.wanted)
+def _check_tickets(header: pb.CallHeader, residents: Mapping[str, pb.ParameterName], problems: list[str]) -> list[str]:
+    """The inputs that have one. If the call asks for gradients by name, they say which."""
+    given = {(ticket.parameter.run, ticket.parameter.name) for ticket in header.tickets}
+    names = {name: (each.run, each.name) for name, each in residents.items()}
+    ticketed = [name for name in names if names[name] in given and name in (header.wanted or names)]
+    is_matched = given == {names[name] for name in ticketed} and set(ticketed) >= set(header.wanted)
     if given and not (is_matched and header.method == pb.METHOD_BACKWARD):
         problems.append(
             "tickets are for Backward, which then needs one for each gradient that it computes, and no other."
         )
-    return tickets
+    return ticketed

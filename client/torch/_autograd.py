@@ -91,6 +91,8 @@ class Rule(abc.ABC):
         (upstream, saved), self._due = self._due, None
         inputs: dict[str, Any] = {name: tensor for name, tensor in saved.items() if not name.startswith("grad_")}
         for parameter in self.trained.values():
+            if parameter.reopen:
+                parameter.reopen()
             parameter.has_gradient = True
         self.client.accumulate(
             self.op, upstream, gradients=self.trained, timeout=self.timeout, **inputs, **self.options

@@ -11,6 +11,8 @@ from torch import Tensor
 from ...protos.errors import Conflict, InvalidArgument
 from .._client import Client
 from .._handles import Handle
+from .._signals import uninterrupted
+from .._training import WRITE_GRACE_SECONDS
 from ._autograd import eager
 from ._parameters import Parameter
 
@@ -41,10 +43,17 @@ class _Member:
     norm: float = 0.0  # of the gradient, as measured
     scaled_norm: Tensor | None = None  # from then until the round ends
 
-    def rule(self, scale: float) -> Group:
-        if self.scaled_norm is not None and 0 < self.norm < math.inf:
-            scale *= float(self.scaled_norm) / self.norm
-        return {name: self.group[name] for name in ("algorithm", *self.settings)} | {"scale": scale}
+    def factor(self) -> float:
+        """By which the gradient has been scaled since it was measured."""
+        return float(self.scaled_norm) / self.norm if self.scaled_norm is not None and 0 < self.norm < math.inf else 1.0
+
+    def rule(self, scale: float = 1.0) -> Group:
+        return {name: self.group[name] for name in ("algorithm", *self.settings)} | {"scale": scale * self.factor()}
+
+
+def _reserve(members: list[_Member]) -> None:
+    if rules := {each.parameter.handle: each.rule() for each in members if each.parameter.requires_grad}:
+        members[0].parameter.client.reserve(rules)
 
 
 class Members:
@@ -65,7 +74,9 @@ class Members:
             if each in known or (known and each.client is not known[0].client):
                 raise InvalidArgument(f"{each.name!r} is given twice, or has another client than the others.")
             known.append(each)
-        self._members += (members := [_Member(each, group, settings) for each in parameters])
+        members = [_Member(each, group, settings) for each in parameters]
+        _reserve(members)
+        self._members += members
         return list(map(self._stand_in, members))
 
     def _stand_in(self, member: _Member) -> Tensor:
@@ -85,24 +96,43 @@ class Members:
     @eager
     def measure(self) -> None:
         if self._members and self._members[-1].scaled_norm is None:
-            for member, square in zip(self._members, self._client().sync(self._handles())):
-                member.norm = math.sqrt(square)
-                member.scaled_norm = torch.tensor([member.norm], dtype=torch.float64, device="cpu")
+            with uninterrupted(WRITE_GRACE_SECONDS):
+                for member, square in zip(self._members, self._client().sync(self._handles())):
+                    member.norm = math.sqrt(square)
+                    member.scaled_norm = torch.tensor([member.norm], dtype=torch.float64, device="cpu")
+                    member.parameter.reopen = self._reopen if member.parameter.handle.world_size == 1 else None
+
+    def _reopen(self) -> None:
+        """A backward pass follows clipping, as when a loop is run again after an interrupt."""
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            self._client().scale({member.parameter.handle: member.factor() for member in self._members})
+            self._forget_round()
 
     @eager
     def drop_gradients(self) -> None:
-        if self._members and self._has_gradient():
-            self._client().skip(self._handles())
-        self._end_round()
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            if self._members and self._has_gradient():
+                self._client().skip(self._handles())
+            self._end_round()
+
+    def check_steps(self) -> None:
+        if not self._restart:
+            self._check_steps(self.steps().values(), "this optimizer")
 
     @eager
     def step(self, scale: float) -> None:
-        if not self._restart:
-            self._check_steps(self.steps().values(), "this optimizer")
         if rules := {member.parameter.handle: member.rule(scale) for member in self._members}:
             self._client().step(rules, restart=self._restart)
         self._end_round()
         self._adopt_steps()
+
+    @eager
+    def settle(self) -> bool:
+        """Whether a step that raised was taken all the same."""
+        if is_taken := bool(self._members) and self._client().settle(self._handles()):
+            self._end_round()
+            self._adopt_steps()
+        return is_taken
 
     def steps(self) -> dict[str, int]:
         return {member.parameter.name: member.steps for member in self._members}
@@ -114,6 +144,7 @@ class Members:
         if self._handles() != before:  # some were loaded, so what was measured is gone
             self._forget_round()
         self._check_steps(steps, "the local state")
+        _reserve(self._members)
         self._adopt_steps()
 
     def _client(self) -> Client:
@@ -135,7 +166,7 @@ class Members:
     def _forget_round(self) -> None:
         self._others_may_have_added = False
         for member in self._members:
-            member.scaled_norm = None
+            member.scaled_norm = member.parameter.reopen = None
 
     def _check_steps(self, expected: Iterable[int], whose: str) -> None:
         for parameter, steps in zip(self, expected):

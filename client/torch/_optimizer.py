@@ -1,13 +1,18 @@
 """One optimizer for local and remote parameters."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from ...protos.errors import InvalidArgument
+from ...protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
+from .._checks import checked_flag
+from .._signals import uninterrupted
+from .._training import WRITE_GRACE_SECONDS
+from ._autograd import eager
 from ._members import Group, Members
 from ._parameters import Parameter
 
@@ -34,6 +39,24 @@ def _tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [grad for tensor in _tensors(optimizer) if (grad := tensor.grad) is not None]
+
+
+def _by_value(settings: Group) -> Group:
+    """Schedulers change a tensor in place, so two groups that shared one would each change it."""
+
+    def plain(value: Any) -> Any:
+        return (
+            tuple(map(plain, value)) if type(value) is tuple else value.item() if isinstance(value, Tensor) else value
+        )
+
+    return {name: plain(value) for name, value in settings.items()}
+
+
+class _OpenStep(NamedTuple):
+    """A step whose remote half got no answer, and what its local half needs."""
+
+    scale: float
+    gradients: list[tuple[Tensor, int]]  # each with its count of changes in place
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -63,7 +86,8 @@ class Optimizer(torch.optim.Optimizer):
         groups = [each for each in given if isinstance(each, dict)]
         if bare := [each for each in given if not isinstance(each, dict)]:
             groups.insert(0, {"params": bare})
-        self.local, self._members = local, Members(restart=restart)
+        self.local, self._members = local, Members(restart=checked_flag("restart", restart))
+        self._open_step: _OpenStep | None = None
         self._groups: list[tuple[Group, Group]] = []  # each with the settings that it follows, as they last were
         self._watched: set[Tensor] = set()
         super().__init__(groups, dict(local.defaults) if local else {})
@@ -99,24 +123,32 @@ class Optimizer(torch.optim.Optimizer):
                 tensor.register_post_accumulate_grad_hook(self._members.note_backward)  # type: ignore[no-untyped-call]
                 self._watched.add(tensor)
 
+    @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._members.drop_gradients()
-        if self.local:
-            self.local.zero_grad(set_to_none)
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            self._settle()
+            self._members.drop_gradients()
+            if self.local:
+                self.local.zero_grad(set_to_none)
 
     def clip_grad_norm_(self, max_norm: float, *, error_if_nonfinite: bool = False) -> Tensor:
         """Clip the local and remote gradients by their joint 2-norm, and return that."""
+        self._settle()
         self._members.measure()
         grads = _gradients(self)
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
-        norm = torch.nn.utils.get_total_norm(dense, error_if_nonfinite=error_if_nonfinite)
+        norm = torch.nn.utils.get_total_norm(
+            dense, error_if_nonfinite=checked_flag("error_if_nonfinite", error_if_nonfinite)
+        )
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # PyTorch's formula, whose own code takes no sparse gradient
         for grad in grads:
             grad.mul_(factor.to(grad.device))
         return norm
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """The remote step comes first, so that if it is refused nothing has changed."""
+        """The remote step comes first, so that if it is refused nothing has changed. Ctrl-C waits for both."""
+        if self._settle():  # so this is that step again
+            return None
         with torch.enable_grad():
             loss = closure and closure()
         # GradScaler sets these two. It deletes them after a step that succeeds, but would reuse them after a failure.
@@ -131,16 +163,52 @@ class Optimizer(torch.optim.Optimizer):
             self.local._opt_called = True  # type: ignore[attr-defined]  # or a scheduler of its own would warn
         return loss
 
+    @eager
     def _update(self, scale: float) -> None:
         self._follow()
-        self._members.step(scale)
+        self._members.check_steps()
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            try:
+                self._members.step(scale)
+            except BaseException as error:
+                self._open_step = _OpenStep(scale, self._local_gradients())
+                with contextlib.suppress(LossdError):  # then the optimizer's next call finds out
+                    if not isinstance(error, Unavailable) and self._settle() and isinstance(error, LossdError):
+                        return
+                raise
+            self._update_local(scale)
+
+    def _update_local(self, scale: float) -> None:
         if self.local:
             for grad in _gradients(self.local) if scale != 1 else ():
                 grad.mul_(scale)
             self.local.step()
 
+    def _local_gradients(self) -> list[tuple[Tensor, int]]:
+        return [(grad, grad._version) for grad in _gradients(self.local)] if self.local else []
+
+    @eager
+    def _settle(self) -> bool:
+        """If the server has taken a step that raised, take its local half. Tells whether that was so."""
+        if (step := self._open_step) is None:
+            return False
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            is_taken, self._open_step = self._members.settle(), None
+            if is_taken:
+                before, now = (
+                    [(id(grad), n) for grad, n in each] for each in (step.gradients, self._local_gradients())
+                )
+                if before != now:
+                    raise Conflict(
+                        "the server has taken the step that raised, but the local gradients have changed since, so the "
+                        "local parameters cannot follow. Resume from a checkpoint."
+                    )
+                self._update_local(step.scale)
+        return is_taken
+
     def state_dict(self) -> dict[str, Any]:
         """The remote parameters' values and state stay on the server: see `Client.save`."""
+        self._settle()
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         state = {
@@ -158,12 +226,13 @@ class Optimizer(torch.optim.Optimizer):
         if list(state.get("steps", ())) != names or len(state.get("groups", ())) != len(self._groups):
             raise InvalidArgument(f"the state is not that of an optimizer with the remote parameters {names}.")
         self._members.resume(state["steps"].values())
+        self._open_step = None
         if self.local:
             self.local.load_state_dict(state["local"])
         for (group, followed), saved, saved_followed in zip(self._groups, state["groups"], state["followed"]):
-            group.update(saved)
+            group.update(_by_value(saved))
             followed.clear()
-            followed.update(saved_followed)
+            followed.update(_by_value(saved_followed))
         for hook in self._optimizer_load_state_dict_post_hooks.values():
             hook(self)
 
@@ -186,7 +255,7 @@ class Optimizer(torch.optim.Optimizer):
         if unknown := own.keys() - defaults.keys() - {"name", "initial_lr"}:
             raise InvalidArgument(f"{kind.__name__} has no setting {sorted(unknown)[0]!r}.")
         self.defaults = self.defaults or defaults  # schedulers look here for a momentum, and then in every group
-        group: Group = self.defaults | defaults | inherited | own | {"algorithm": algorithm}
+        group: Group = _by_value(self.defaults | defaults | inherited) | own | {"algorithm": algorithm}
         settings = defaults.keys() - _NOT_MATHEMATICS - ({"decoupled_weight_decay"} if algorithm == "adamw" else set())
         trainable = [each for each in parameters if each.handle.trainable]
         group["params"] = self._members.add(trainable, group, sorted(settings))
@@ -207,4 +276,4 @@ class Optimizer(torch.optim.Optimizer):
                 if "initial_lr" in group or group[name] != last:
                     del followed[name]
                 else:
-                    group[name] = followed[name] = self.param_groups[0][name]
+                    group[name] = followed[name] = _by_value(self.param_groups[0])[name]

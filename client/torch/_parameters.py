@@ -1,5 +1,6 @@
 """A parameter that lives on the server."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from ...protos.errors import InvalidArgument, LossdError, NotFound, quoted
+from .._checks import checked_flag
 from .._client import Client
 from .._handles import Drawn, Handle
 from ._clients import default_client
@@ -34,6 +36,8 @@ class Parameter:
         process_group: distributed.ProcessGroup | None = None,
     ) -> None:
         self.name, self.client = name, client or default_client()
+        if requires_grad is not None:
+            requires_grad = checked_flag("requires_grad", requires_grad)
         self._rank, self._world_size = 0, 1
         if distributed.is_available() and distributed.is_initialized():
             self._rank = distributed.get_rank(process_group)
@@ -49,6 +53,7 @@ class Parameter:
                 raise
             raise NotFound(f"{error} Rank 0 has just put it: do all ranks connect to one address and run?") from None
         self.has_gradient = False  # from this rank, in this round
+        self.reopen: Callable[[], None] | None = None  # which must come before more is added to a measured gradient
         self.requires_grad = self.handle.trainable if requires_grad is None else requires_grad
         if self.requires_grad and not self.handle.trainable:
             raise InvalidArgument(f"the parameter {name!r} is frozen on the server, so it needs requires_grad=False.")
@@ -68,10 +73,18 @@ class Parameter:
     def attach(self) -> None:
         """Follow the parameter that now has this name, as after `Client.load`."""
         if not (found := self._find()).is_in_step_with(self.handle):
-            self.handle, self.has_gradient = found, False
+            self.handle, self.has_gradient, self.reopen = found, False, None
 
     def _find(self) -> Handle:
         return self.client.attach(self.name, rank=self._rank, world_size=self._world_size)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        self._requires_grad = checked_flag("requires_grad", requires_grad)
 
     @property
     def shape(self) -> torch.Size:

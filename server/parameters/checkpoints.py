@@ -1,169 +1,146 @@
-"""The state folder, which one server has to itself, and the checkpoints in it."""
+"""Save and Load: a run's checkpoints, and what must hold before one is overwritten or takes effect."""
 
 import asyncio
 import contextlib
-import fcntl
-import logging
 import secrets
+import weakref
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import IO
-from urllib.parse import quote, unquote
 
+from ...protos import parameters_pb2 as messages
 from ...protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
-from ...protos.parameters_pb2 import CheckpointInfo
-from .files import Entry, Reader, save
+from . import transfers
+from .checkpoint_files import Entry, Origin, Reader
+from .claims import Claims
+from .jobs import Heartbeats, job_of
 from .parameter import Name, Parameter
-from .store import Store
-
-_log = logging.getLogger(__name__)
-
-_LONGEST_ESCAPED = 200  # of a name in a path, where file systems take 255
-_OF_THE_SERVER = "server.safetensors"
-
-
-def _percent_encoded(name: str) -> str:
-    return quote(name, safe="", errors="surrogateescape").replace(".", "%2E")
-
-
-def escaped(what: str, name: str) -> str:
-    """A part of a path that stays in its folder, whatever the name."""
-    text = _percent_encoded(name)
-    if len(text) > _LONGEST_ESCAPED:
-        raise InvalidArgument(
-            f"the {what} {quoted(name)} is too long for a file name: it takes {len(text)} of "
-            f"{_LONGEST_ESCAPED} characters."
-        )
-    return text
+from .replacement import Source, replace
+from .state_folder import StateFolder
+from .store import Store, check_name, lock_current
+from .waiting import on_thread
 
 
 @contextlib.contextmanager
-def _on_disk(doing: str) -> Iterator[None]:
+def on_disk(doing: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise StorageError(f"the server cannot {doing}: {error.strerror or error}.") from None
 
 
+def _label(run: str, checkpoint: str) -> str:
+    if not checkpoint:
+        raise InvalidArgument("the checkpoint needs a name.")
+    check_name("checkpoint", checkpoint)
+    check_name("run", run, may_be_empty=True)
+    return f"the checkpoint {quoted(checkpoint)}"
+
+
 class Checkpoints:
-    """The folder is made and locked when it is first needed, so servers that save nothing leave it alone."""
+    def __init__(self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats) -> None:
+        self._store, self._folder, self._claims, self._heartbeats = store, folder, claims, heartbeats
+        # By run. Without them a slow save could publish its older state over a quicker one's.
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    def __init__(self, store: Store, folder: Path) -> None:
-        self._store, self._folder = store, folder
-        self._lock: IO[bytes] | None = None
-
-    def close(self) -> None:
-        if self._lock:
-            self._lock.close()
-
-    async def save(self, run: str, checkpoint: str) -> list[Parameter]:
-        path, parameters = self._path(run, checkpoint), self._store.of_run(run)
-        if not parameters:
-            raise NotFound(f"the run {quoted(run)} has no parameters to save.")
-        await self._write(parameters, path, f"the checkpoint {quoted(checkpoint)}")
+    async def save(self, run: str, checkpoint: str, seen: Sequence[messages.SaveRequest.Seen] = ()) -> list[Parameter]:
+        label, store = _label(run, checkpoint), self._store
+        async with self._turn(run):
+            with contextlib.ExitStack() as locks:
+                if not (parameters := await lock_current(lambda: store.of_run(run), locks)):
+                    raise NotFound(f"the run {quoted(run)} has no parameters to save.")
+                for each in seen:
+                    self._check_seen(each)
+                holders = [each.saved_in for each in parameters if each.saved_in is not None]
+                with on_disk(f"write {label}"), self._claims.for_writing(run):
+                    origin, path = (
+                        Origin(run, checkpoint, secrets.token_hex(8)),
+                        self._folder.checkpoint(run, checkpoint),
+                    )
+                    await transfers.write(store.storage, parameters, locks, origin, path)
+            self._forget(run, checkpoint)
+            for names in holders:
+                names.add(checkpoint)
         return parameters
 
-    async def load(self, run: str, checkpoint: str) -> list[Parameter]:
-        path, label, store = self._path(run, checkpoint), f"the checkpoint {quoted(checkpoint)}", self._store
-        self._claim()
-        if not path.exists():
-            raise NotFound(f"the run {quoted(run)} has no checkpoint {quoted(checkpoint)} on this server.")
-        with Reader(path, label) as reader:
-            reader.entries = [entry._replace(run=run) for entry in reader.entries]  # it may be another run's copy
-            _make_way(store, [Name(run, entry.name) for entry in reader.entries], reader.nbytes())
-            parameters = await reader.read(store)
-        store.add(parameters)
-        return parameters
+    async def load(self, request: messages.LoadRequest) -> list[Parameter]:
+        run, label = request.run, _label(request.run, request.checkpoint)
+        path = self._folder.checkpoint(run, request.checkpoint)
+        async with self._turn(run):
+            with on_disk(f"find {label}"):
+                if not path.exists():
+                    raise NotFound(
+                        f"the run {quoted(run)} has no checkpoint {quoted(request.checkpoint)} in the server's state "
+                        f"folder, {self._folder.path}."
+                    )
+            with Reader(path, label) as reader, contextlib.ExitStack() as stack:
+                source = _Checkpoint(self._store, self._heartbeats, reader, request)
+                if any(entry.trainable for entry in source.entries):
+                    stack.enter_context(self._claims.for_training(run))
+                await source.may_replace()
+                return await replace(self._store, source)
 
-    async def describe(self, run: str) -> list[CheckpointInfo]:
-        """The oldest first."""
-        with _on_disk("list the checkpoints"):
-            found = await asyncio.to_thread(_described, self._folder_of(run))
-        return sorted(found, key=lambda each: (each.saved, each.name))
+    async def describe(self, run: str) -> list[messages.CheckpointInfo]:
+        with on_disk("list the checkpoints"):
+            found = await on_thread(self._folder.checkpoints, run)
+        return [messages.CheckpointInfo(name=each.name, bytes=each.nbytes, saved=each.saved) for each in found]
 
     async def delete(self, run: str, checkpoint: str) -> bool:
-        """A load that has the file open reads it to the end."""
-        path = self._path(run, checkpoint)
-        with _on_disk(f"delete the checkpoint {quoted(checkpoint)}"):
-            if existed := path.exists():
-                self._claim()
-                await asyncio.to_thread(path.unlink, missing_ok=True)
+        label, path = _label(run, checkpoint), self._folder.checkpoint(run, checkpoint)
+        async with self._turn(run):
+            with on_disk(f"delete {label}"):
+                if existed := path.exists():
+                    with self._claims.for_writing(run):
+                        self._forget(run, checkpoint)
+                        await on_thread(path.unlink, True)
         return existed
 
-    async def save_all(self) -> None:
-        await self._write(list(self._store.own.values()), self._folder / _OF_THE_SERVER, "its parameters")
-        _log.info("saved %d parameters in %s", len(self._store.own), self._folder)
+    def _turn(self, run: str) -> asyncio.Lock:
+        return self._turns.setdefault(run, asyncio.Lock())
 
-    async def restore_all(self) -> None:
-        self._claim()
-        if (path := self._folder / _OF_THE_SERVER).exists():
-            with Reader(path, str(path)) as reader:
-                self._store.add(await reader.read(self._store))
-            _log.info("restored %d parameters from %s", len(self._store.own), path)
+    def _forget(self, run: str, checkpoint: str) -> None:
+        for parameter in self._store.of_run(run):
+            if parameter.saved_in:
+                parameter.saved_in.discard(checkpoint)
 
-    def _folder_of(self, run: str) -> Path:
-        return self._folder / f"run-{escaped('run', run)}"
+    def _check_seen(self, seen: messages.SaveRequest.Seen) -> None:
+        """A job that saves means to save its own training, and would otherwise overwrite that with something else."""
+        self._store.check_not_lost(seen.parameter)
+        parameter = self._store.own.get(Name.of(seen.parameter))
+        if parameter and not parameter.is_restored and seen.incarnation not in (0, parameter.incarnation):
+            raise Conflict(
+                f"{parameter.name} is not the one that this job was training: it was replaced, loaded or taken over. "
+                "Nothing was saved. To save it all the same, attach to it first."
+            )
 
-    def _path(self, run: str, checkpoint: str) -> Path:
-        if not checkpoint:
-            raise InvalidArgument("the checkpoint needs a name.")
-        return self._folder_of(run) / f"{escaped('checkpoint', checkpoint)}.safetensors"
 
-    async def _write(self, parameters: Sequence[Parameter], path: Path, label: str) -> None:
-        self._claim()
-        with _on_disk(f"write {label}"):
-            path.parent.mkdir(mode=0o700, exist_ok=True)
-            await save(self._store.storage, parameters, path, self._folder / f"{secrets.token_hex(8)}.unfinished")
+class _Checkpoint(Source):
+    def __init__(self, store: Store, heartbeats: Heartbeats, reader: Reader, request: messages.LoadRequest) -> None:
+        self._store, self._heartbeats, self._reader, self._request = store, heartbeats, reader, request
+        held = {entry.name: entry._replace(run=request.run) for entry in reader.entries}  # it may be another run's copy
+        if missing := [name for name in request.only if name not in held]:
+            raise NotFound(f"{reader.label} has no parameter {quoted(missing[0])}.")
+        self.entries: list[Entry] = [held[name] for name in dict.fromkeys(request.only or held)]
+        self.names = [Name(entry.run, entry.name) for entry in self.entries]
+        self.nbytes, self.label = transfers.bytes_for(reader, self.entries), reader.label
 
-    def _claim(self) -> None:
-        if self._lock:
-            return
-        with _on_disk(f"use its state folder {self._folder}"), contextlib.ExitStack() as on_failure:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = on_failure.enter_context((self._folder / "lock").open("ab"))
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+    async def may_replace(self) -> bool:
+        if self._request.take_over:
+            return True
+        job = job_of(self._request.client, self._store.of_run(self._request.run))
+        for parameter in self._store.named(self.names):
+            if await self._heartbeats.any_is_alive(parameter.trainers - job):
                 raise Conflict(
-                    f"another server uses the state folder {self._folder}. Give each its own --state-dir or --name."
-                ) from None
-            for leftover in self._folder.glob("*.unfinished"):  # of a server that was killed
-                leftover.unlink()
-            on_failure.pop_all()
-        self._lock = lock
+                    f"another job is training {parameter.name}, and {self.label} would undo its work. Give each job a "
+                    "run of its own. Pass only= to load some parameters, or take_over=True to shut that job out."
+                )
+        return True
 
+    async def secure(self) -> None:
+        blocks = self._reader.blocks_of(self.entries)
+        while await on_thread(next, blocks, None) is not None:
+            pass
 
-def _described(folder: Path) -> list[CheckpointInfo]:
-    found = []
-    for path in folder.glob("*.safetensors"):
-        if _percent_encoded(name := unquote(path.stem)) == path.stem:  # or no name would lead to it
-            with contextlib.suppress(FileNotFoundError):  # it was deleted meanwhile
-                facts = path.stat()
-                found.append(CheckpointInfo(name=name, bytes=facts.st_size, saved=facts.st_mtime))
-    return found
-
-
-def _make_way(store: Store, names: Sequence[Name], nbytes: int) -> None:
-    """Parameters serve until those that replace them are whole, unless only one of the two sets fits."""
-    if 0 < nbytes - store.budget.room <= sum(map(store.cost_of, set(names))):
-        for name in names:
-            store.remove(name)
-
-
-def _files_of(path: Path) -> list[Path]:
-    """A folder stands for the shards in it."""
-    if not (files := sorted(path.glob("*.safetensors")) if path.is_dir() else [path]):
-        raise StorageError(f"the folder {path} holds no .safetensors file.")
-    return files
-
-
-async def load_common(store: Store, paths: Sequence[Path]) -> None:
-    """Frozen tensors for every run, from files of any origin."""
-    for path in [file for each in paths for file in _files_of(each)]:
-        with Reader(path, str(path)) as reader:
-            reader.entries = [Entry("", entry.name, entry.value) for entry in reader.entries]
-            parameters = await reader.read(store)
+    async def build(self) -> list[Parameter]:
+        parameters = [await transfers.read(self._store, self._reader, entry) for entry in self.entries]
         for parameter in parameters:
-            if store.common.setdefault(parameter.name.name, parameter) is not parameter:
-                raise StorageError(f"{path} holds {parameter.name}, which is loaded already.")
-        _log.info("loaded %d tensors from %s", len(parameters), path)
+            parameter.saved_in = {self._request.checkpoint} if parameter.steps else None
+        return parameters

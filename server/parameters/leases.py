@@ -1,11 +1,12 @@
 """A call's use of resident parameters: reading them between steps, and adding to their gradients once."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from ...protos import lossd_pb2 as pb
 from ...protos.errors import Conflict
 from ..kernels import Backend, DeviceArray, Launch, Shared
 from ..ops.declaration import Arrays, gradient_of
@@ -15,7 +16,7 @@ from ..task import Task
 from .locks import holding
 from .parameter import Gradient, Name, Parameter
 from .storage import chunks
-from .store import Store
+from .store import Store, lock_current
 
 
 def _add(backend: Backend, options: None, terms: DeviceArray, total: DeviceArray) -> None:
@@ -34,22 +35,33 @@ def _adding(terms: np.ndarray, gradient: Gradient) -> Stage:
 
 
 class Lease:
-    """Making one finds the parameters, before the call's bytes are read. It is for the event loop, but for `task`."""
+    """Making one checks the parameters, before the call's bytes are read. It is for the event loop, but for `task`."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
-        self._store, self._plan, signature = store, plan, plan.signature
-        self._parameters = {name: store.find(Name(*each)) for name, each in signature.residents.items()}
-        for name, parameter in self._parameters.items():
-            if parameter.spec != signature.inputs[name]:
-                raise Conflict(f"{name} was {signature.inputs[name]}, but {parameter.name} is now {parameter.spec}.")
-        self._tickets = {self._parameters[name]: ticket for name, ticket in signature.tickets.items()}
+    def __init__(self, store: Store, plan: Plan, tickets: Sequence[pb.Ticket]) -> None:
+        self._store, self._plan, self._given = store, plan, {Name.of(each.parameter): each for each in tickets}
+        self._parameters: dict[str, Parameter] = {}  # by input
+        self._tickets: dict[Parameter, pb.Ticket] = {}
         self._arrays: dict[str, Any] = {}
         self._openings: dict[Parameter, int] = {}  # of the gradients that it adds to, before it did
         self._locks = contextlib.ExitStack()
+        self._find()
+
+    def _find(self) -> list[Parameter]:
+        signature = self._plan.signature
+        found = [self._store.find_as_seen(each) for each in signature.residents.values()]
+        for name, parameter in zip(signature.residents, found, strict=True):
+            if parameter.spec != signature.inputs[name]:
+                raise Conflict(f"{name} was {signature.inputs[name]}, but {parameter.name} is now {parameter.spec}.")
+        return found
 
     async def acquire(self) -> None:
-        trainable = [each.value_lock for each in self._parameters.values() if each.gradient]
-        self._locks.enter_context(await holding(shared=trainable, exclusive=[each.grad_lock for each in self._tickets]))
+        signature = self._plan.signature
+        found = await lock_current(self._find, self._locks)
+        self._parameters = dict(zip(signature.residents, found, strict=True))
+        self._tickets = {
+            self._parameters[name]: self._given[Name.of(signature.residents[name])] for name in signature.accumulated
+        }
+        self._locks.enter_context(await holding(exclusive=[each.grad_lock for each in self._tickets]))
         for parameter, ticket in self._tickets.items():
             gradient = parameter.check(ticket)
             parameter.check_whole()
@@ -73,7 +85,7 @@ class Lease:
             return task_of(iter(()))
         sums: dict[str, Any] = {}
         returned = []
-        for name in self._plan.signature.tickets:
+        for name in self._plan.signature.accumulated:
             parameter = self._parameters[name]
             sums[gradient_of(name)] = gradient = parameter.check(self._tickets[parameter])
             if name not in self._plan.held_whole:

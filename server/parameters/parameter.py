@@ -1,8 +1,9 @@
 """A resident parameter, and the round of training that it is in."""
 
 import secrets
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from ...protos.tensors import Array, Spec, dtype_code
 from ..kernels import DeviceArray
 from ..ops.declaration import GradientSum
 from ..ops.segments import starts_of_runs
+from ..ops.stages import sizes
 from .locks import RWLock
+from .reservations import OBJECT_BYTES, Reservation, bytes_of
 
 _MOST_RANKS = 2**16
 
@@ -59,52 +62,78 @@ class Round:
     number: int = 0
     world_size: int = 0  # until a rank has come
     writers: dict[int, int] = field(default_factory=dict)  # by rank
+    clients: set[int] = field(default_factory=set)
     writes: set[tuple[int, int]] = field(default_factory=set)  # the rank and sequence number of those applied
+    withdrawn: set[tuple[int, int]] = field(default_factory=set)  # the same, of steps that must not be
+    collectives: dict[Hashable, Any] = field(default_factory=dict)  # those of `rounds.py` that this parameter leads
+    scalings: int = 0  # of the gradient, each of which outdates its norm
     is_synced: bool = False
     is_void: bool = False
 
 
 class Parameter:
-    """Readers of `value` and `state` share `value_lock`. Whoever uses the gradient holds `grad_lock`."""
+    """Readers of `value` and `state` share `value_lock`. Whoever uses the gradient holds `grad_lock`.
 
-    def __init__(self, name: Name, value: DeviceArray, grad: DeviceArray | None, *, upload: int = 0) -> None:
-        self.name, self.value, self.upload = name, value, upload
-        self.spec = Spec(value.shape, value.dtype)
+    A parameter that has left the store may have lost its arrays, so whoever gets a lock checks `is_gone`.
+    """
+
+    def __init__(
+        self, name: Name, value: DeviceArray, grad: DeviceArray | None, memory: Reservation, epoch: int
+    ) -> None:
+        self.name, self.value, self.memory = name, value, memory
+        self.spec, self.trainable = Spec(value.shape, value.dtype), grad is not None
         self.gradient = None if grad is None else Gradient(grad)
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
         self.value_lock, self.grad_lock = RWLock(), RWLock()
-        self.incarnation, self.round = secrets.randbits(64), Round()
-        self.is_gone = False
+        self.incarnation, self.round, self.last_round = secrets.randbits(64), Round(), Round(-1)
+        self.epoch = epoch  # of its last change
+        self.upload = 0  # the Put that made it or took it over
+        self.distribution: Mapping[str, Any] | None = None  # if it was drawn
+        self.saved_in: set[str] | None = None  # the checkpoints that hold its last step, if it has had one
+        self.is_restored = self.is_gone = False
 
     @property
-    def nbytes(self) -> int:
-        return int(self.value.nbytes) * (1 + (self.gradient is not None) + len(self.state))
+    def trainers(self) -> set[int]:
+        return self.round.clients or self.last_round.clients
 
-    def describe(self) -> parameters_pb2.ParameterInfo:
+    def needed_bytes(self, state: Collection[str] | None = None) -> int:
+        """From the budget, with its own optimizer state or with the given one."""
+        return bytes_of(self.spec, 1 + self.trainable + len(self.state if state is None else state))
+
+    def has_unsaved_training(self) -> bool:
+        return self.saved_in == set()
+
+    def start_next_round(self) -> None:
+        self.last_round, self.round = self.round, Round(self.round.number + 1)
+
+    def drop_arrays(self) -> None:
+        self.value, self.gradient, self.state = None, None, {}
+
+    def describe(self, name: Name | None = None) -> parameters_pb2.ParameterInfo:
+        """One from the server's files has a name in every run, and may have several."""
         return parameters_pb2.ParameterInfo(
-            parameter=self.name._asdict(),
+            parameter={**(name or self.name)._asdict(), "epoch": self.epoch},
             dtype=dtype_code(self.spec.dtype),
-            shape=self.value.shape,
-            trainable=self.gradient is not None,
+            shape=sizes(self.spec),
+            trainable=self.trainable,
             incarnation=self.incarnation,
             round=self.round.number,
             steps=self.steps,
             algorithm=self.algorithm,
-            bytes=self.nbytes,
+            bytes=max(0, self.memory.nbytes - OBJECT_BYTES),
         )
 
     def check(self, ticket: pb.Ticket) -> Gradient:
         """Raises unless the ticket is for this round, and its holder is the only one with its rank."""
         now = self.round
-        if self.gradient is None:
-            raise InvalidArgument(f"{self.name} is frozen, so it takes no gradient. Put it as trainable.")
+        self.check_trainable()
         if not ticket.rank < ticket.world_size <= _MOST_RANKS:
             raise InvalidArgument(
                 f"rank is {ticket.rank} and world_size {ticket.world_size}, but need rank < world_size "
                 f"<= {_MOST_RANKS}."
             )
-        if ticket.incarnation != self.incarnation or self.is_gone:
+        if ticket.incarnation != self.incarnation or self.is_gone or self.gradient is None:
             raise Conflict(
                 f"{self.name} is not the one that this job was training: the server has restarted, or it was "
                 "replaced, loaded or taken over. Resume from a checkpoint."
@@ -121,9 +150,15 @@ class Parameter:
             )
         return self.gradient
 
+    def check_trainable(self) -> None:
+        if not self.trainable:
+            raise InvalidArgument(f"{self.name} is frozen, so it takes no gradient. Put it as trainable.")
+
     def check_whole(self) -> None:
         if self.round.is_void:
             raise Conflict(f"a call failed while adding to the gradient of {self.name}. Skip this step.")
 
     def enrol(self, ticket: pb.Ticket) -> None:
         self.round.writers[ticket.rank], self.round.world_size = ticket.writer, ticket.world_size
+        if ticket.client:
+            self.round.clients.add(ticket.client)

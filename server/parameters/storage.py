@@ -10,6 +10,7 @@ from ...protos.tensors import Array
 from ..kernels import Backend, DeviceArray, Launch, Shared
 from ..ops.stages import Stage, task_of
 from ..scheduler import Scheduler
+from .waiting import on_thread, to_the_end
 
 CHUNK_BYTES = 2 * 1024**2  # that move at a time, so that no tensor is ever held twice
 
@@ -18,13 +19,18 @@ def _assign(backend: Backend, options: None, source: DeviceArray, target: Device
     target[...] = source.astype(target.dtype, copy=False)
 
 
+def set_to(backend: Backend, value: float, array: DeviceArray, rows: DeviceArray | None = None) -> None:
+    """A kernel for `sweep`."""
+    array[... if rows is None else rows] = value
+
+
 def as_matrix(array: DeviceArray) -> DeviceArray:
     return array.reshape(array.shape[0] if array.ndim else 1, math.prod(array.shape[1:]))
 
 
-def chunks(array: DeviceArray) -> list[slice]:
+def chunks(array: DeviceArray, nbytes: int = CHUNK_BYTES) -> list[slice]:
     """Of its elements, in row-major order."""
-    step = CHUNK_BYTES // array.itemsize
+    step = nbytes // array.itemsize
     return [slice(start, min(start + step, array.size)) for start in range(0, array.size, step)]
 
 
@@ -38,7 +44,7 @@ def sweep(
     kernel: Callable[..., None],
     options: Hashable,
     arrays: Mapping[str, DeviceArray],
-    rows: Array | None,
+    rows: DeviceArray | None,
     results: list[Array] | None = None,
 ) -> Stage:
     """A kernel that works in place on matrices of one shape, or on their `rows`.
@@ -70,7 +76,7 @@ class Storage:
         self.backend, self._scheduler = backend, scheduler
 
     async def run(self, *stages: Stage) -> None:
-        await self._scheduler.run(task_of(iter(stages)))
+        await to_the_end(self._scheduler.run(task_of(iter(stages))))
 
     async def full(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: float = 0) -> DeviceArray:
         """On the CPU, zeros take no memory until they are written to."""
@@ -81,6 +87,22 @@ class Storage:
 
         await self._run_one(Launch(make, None, {}, {}, {}, 0, joins=False), math.prod(shape))
         return made.pop()
+
+    async def upload(self, elements: Array) -> DeviceArray:
+        """On the CPU, the vector itself."""
+        if self.backend.xp is np:
+            return elements
+        array = await self.full(elements.shape, elements.dtype)
+        await self.write(array, 0, elements)
+        return array
+
+    async def fill(self, array: DeviceArray, part: slice, read_into: Callable[[Array], None]) -> None:
+        """Set some elements by a function that writes their bytes, on a thread. On the CPU it writes them in place."""
+        target = array.reshape(-1)[part]
+        host = target if isinstance(target, np.ndarray) else np.empty(target.shape, target.dtype)
+        await on_thread(read_into, host.view(np.uint8))
+        if host is not target:
+            await self.write(array, part.start, host)
 
     async def write(self, array: DeviceArray, start: int, elements: Array) -> None:
         await self._run_one(assignment(array, start, elements), elements.nbytes)

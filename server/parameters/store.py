@@ -1,18 +1,21 @@
 """The server's parameters by name, and the memory that they take."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Sequence
 
-from ...protos.errors import InvalidArgument, NotFound, quoted
+from ...protos import lossd_pb2 as pb
+from ...protos.errors import Conflict, InvalidArgument, NotFound, quoted
 from ...protos.tensors import Spec
 from ..admission import Budget
-from ..kernels import DeviceArray
-from ..ops.stages import byte_count, sizes
+from ..ops.stages import sizes
+from .locks import holding
 from .parameter import Name, Parameter
+from .reservations import Reservation
 from .storage import Storage
 
 _LONGEST_NAME = 256
-_OBJECT_BYTES = 4096  # of any parameter, so that empty ones cannot pile up for free
 
 
 def check_name(what: str, name: str, *, may_be_empty: bool = False) -> None:
@@ -22,21 +25,36 @@ def check_name(what: str, name: str, *, may_be_empty: bool = False) -> None:
         )
 
 
-def bytes_of(spec: Spec, arrays: int) -> int:
-    """What a parameter with so many arrays takes from the budget."""
-    return _OBJECT_BYTES + arrays * byte_count(spec)
+async def lock_current(
+    find: Callable[[], list[Parameter]], locks: contextlib.ExitStack, *, exclusive: bool = False
+) -> list[Parameter]:
+    """What `find` gives once their locks are held, which then join the stack. Shared, those are their values' alone."""
+    while True:
+        found = find()
+        values = [each.value_lock for each in found]
+        wanted = {"exclusive": values + [each.grad_lock for each in found]} if exclusive else {"shared": values}
+        with contextlib.ExitStack() as held:
+            held.enter_context(await holding(**wanted))
+            if find() == found:
+                locks.enter_context(held.pop_all())
+                return found
 
 
 class Store:
-    """For use on the event loop only. Nothing is ever evicted."""
+    """For use on the event loop only. Nothing is ever evicted.
+
+    An epoch is a server's life from start to stop. `epochs` lists those whose work the store holds, this one last.
+    """
 
     def __init__(self, storage: Storage, budget: Budget) -> None:
         self.storage, self.budget = storage, budget
         self.own: dict[Name, Parameter] = {}
         self.common: dict[str, Parameter] = {}  # from the server's files, and frozen, for every run
+        self.epochs = [secrets.randbits(64)]
+        self._lingering: set[asyncio.Task[None]] = set()
 
     def count(self) -> int:
-        return len(self.own) + len(self.common)
+        return len(self.own) + len(set(self.common.values()))
 
     def nbytes(self) -> int:
         return self.budget.resident
@@ -49,48 +67,55 @@ class Store:
             return parameter
         raise NotFound(f"{name} is not on this server. It may have been deleted, or the server may have restarted.")
 
-    def cost_of(self, name: Name) -> int:
-        """What `remove` would give back to the budget."""
-        return _OBJECT_BYTES + self.own[name].nbytes if name in self.own else 0
+    def find_as_seen(self, seen: pb.ParameterName) -> Parameter:
+        """One that was put or loaded since a crash is somebody's choice. One that was restored may be out of date."""
+        parameter = self.find(Name.of(seen))
+        if parameter.is_restored:
+            self.check_not_lost(seen)
+        return parameter
 
-    def of_run(self, run: str) -> list[Parameter]:
-        return [parameter for name, parameter in self.own.items() if name.run == run]
-
-    @contextlib.contextmanager
-    def room(self, nbytes: int, what: str) -> Iterator[None]:
-        """Sets memory aside, for good unless the block fails."""
-        self.budget.reserve_resident(nbytes, what)
-        try:
-            yield
-        except BaseException:
-            self.budget.release_resident(nbytes)
-            raise
-
-    async def blank(self, name: Name, spec: Spec, *, trainable: bool, upload: int = 0) -> Parameter:
-        """Zeros, for which the caller has made room. Calls find it once it is added."""
-        shape = sizes(spec)
-        value = await self.storage.full(shape, spec.dtype)
-        grad = await self.storage.full(shape, spec.dtype) if trainable else None
-        return Parameter(name, value, grad, upload=upload)
-
-    def add(self, parameters: Sequence[Parameter]) -> None:
-        for parameter in parameters:
-            self.remove(parameter.name)
-            self.own[parameter.name] = parameter
-
-    def remove(self, name: Name) -> bool:
-        """Calls that are using it keep its arrays until they end."""
-        self.budget.release_resident(self.cost_of(name))
-        if gone := self.own.pop(name, None):
-            gone.is_gone = True
-        return gone is not None
-
-    def set_state(self, parameter: Parameter, state: dict[str, DeviceArray], *, paid_for: int = 0) -> None:
-        """`paid_for` of the arrays are new ones, for which the caller has made room."""
-        freed = paid_for if parameter.is_gone else len(parameter.state) + paid_for - len(state)
-        self.budget.release_resident(freed * parameter.value.nbytes)
-        parameter.state = state
+    def check_not_lost(self, seen: pb.ParameterName) -> None:
+        if seen.epoch and seen.epoch not in self.epochs:
+            raise Conflict(
+                f"this job has seen a later state of {Name.of(seen)} than the server holds: the server has restarted "
+                "without saving it. Load a checkpoint, or to go on without that state, put or delete the parameter."
+            )
 
     def check_own(self, name: Name) -> None:
         if name not in self.own and name.name in self.common:
             raise InvalidArgument(f"{name} comes from a file that the server loaded, so it cannot be changed.")
+
+    def named(self, names: Iterable[Name]) -> list[Parameter]:
+        return [self.own[name] for name in names if name in self.own]
+
+    def of_run(self, run: str) -> list[Parameter]:
+        return [parameter for name, parameter in self.own.items() if name.run == run]
+
+    async def blank(self, name: Name, spec: Spec, *, trainable: bool) -> Parameter:
+        """Zeros, for which the caller has set memory aside. Calls find it once it is added."""
+        value = await self.storage.full(sizes(spec), spec.dtype)
+        grad = await self.storage.full(sizes(spec), spec.dtype) if trainable else None
+        return Parameter(name, value, grad, Reservation(self.budget), self.epochs[-1])
+
+    def add(self, parameters: Sequence[Parameter], memory: Reservation) -> None:
+        for parameter in parameters:
+            parameter.memory.take(memory, parameter.needed_bytes())
+            self.remove(parameter.name)
+            self.own[parameter.name] = parameter
+
+    def remove(self, name: Name) -> bool:
+        """Calls that are using it keep its arrays until they end, and those count as theirs."""
+        if (gone := self.own.pop(name, None)) is None:
+            return False
+        gone.is_gone, nbytes = True, gone.memory.nbytes
+        gone.memory.shrink_to(0)
+        if nbytes and (gone.value_lock.is_held() or gone.grad_lock.is_held()):
+            self.budget.reserve(nbytes)
+            self._lingering.add(task := asyncio.create_task(self._free_when_unused(gone, nbytes)))
+            task.add_done_callback(self._lingering.discard)
+        return True
+
+    async def _free_when_unused(self, parameter: Parameter, nbytes: int) -> None:
+        with await holding(exclusive=[parameter.value_lock, parameter.grad_lock]):
+            parameter.drop_arrays()
+            self.budget.release(nbytes)

@@ -1,118 +1,115 @@
-"""What happens to parameters once all ranks have met: measuring their gradients, and ending their round."""
+"""What happens to parameters once all ranks have come: measuring their gradients, and ending their round."""
 
 import asyncio
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-from ...protos.errors import Conflict, InvalidArgument
 from ...protos.tensors import Array
-from ..kernels import Backend, DeviceArray, Update
-from .optimizers import Rule, Step
-from .parameter import Gradient, Parameter, Round
-from .storage import Storage, sweep
-from .store import Store
+from ..kernels import Backend, DeviceArray
+from .optimizers import Rule
+from .parameter import Gradient, Name, Parameter
+from .reservations import Reservation
+from .storage import Storage, set_to, sweep
+from .store import Store, lock_current
+from .updates import ParameterUpdate, apply
 
 
 def _squared_norm(backend: Backend, options: None, **arrays: Any) -> None:
     backend.squared_norm(**arrays)
 
 
-def _optimize(backend: Backend, update: Update, **arrays: Any) -> None:
-    backend.optimize(update, **arrays)
-
-
-def _clear(backend: Backend, options: None, grad: DeviceArray, rows: DeviceArray | None = None) -> None:
-    grad[... if rows is None else rows] = 0
+def _multiply(backend: Backend, factor: float, array: DeviceArray, rows: DeviceArray | None = None) -> None:
+    array[... if rows is None else rows] *= factor
 
 
 def _with_gradient(parameter: Parameter) -> Gradient | None:
     return parameter.gradient if parameter.gradient and parameter.gradient.openings else None
 
 
-async def squared_norm(storage: Storage, parameter: Parameter) -> float:
-    parts: list[Array] = []
-    if gradient := _with_gradient(parameter):
-        rows = await asyncio.to_thread(gradient.rows)
-        await storage.run(sweep(storage.backend, _squared_norm, None, {"source": gradient.array}, rows, parts))
-    return float(sum(part[0] for part in parts)) / parameter.round.world_size**2
+async def measure(store: Store, parameters: Sequence[Parameter]) -> list[float]:
+    """The squared norm of each gradient's mean over the ranks."""
+    norms = []
+    for parameter in parameters:
+        parameter.check_whole()
+        parts: list[Array] = []
+        if gradient := _with_gradient(parameter):
+            rows = await asyncio.to_thread(gradient.rows)
+            arrays = {"source": gradient.array}
+            await store.storage.run(sweep(store.storage.backend, _squared_norm, None, arrays, rows, parts))
+        norms.append(float(sum(part[0] for part in parts)) / parameter.round.world_size**2)
+    for parameter in parameters:
+        parameter.round.is_synced = True
+    return norms
+
+
+async def scale(store: Store, parameters: Sequence[Parameter], factors: Sequence[float]) -> None:
+    """Multiply their gradients, which may then be added to and measured again."""
+    for parameter in parameters:
+        parameter.check_whole()
+    for parameter in parameters:
+        parameter.round.is_void = True  # until all are scaled
+    for parameter, factor in zip(parameters, factors, strict=True):
+        if factor != 1 and (gradient := _with_gradient(parameter)):
+            arrays = {"array": gradient.array}
+            await store.storage.run(sweep(store.storage.backend, _multiply, factor, arrays, gradient.rows()))
+    for parameter in parameters:
+        parameter.round.is_void = parameter.round.is_synced = False
+        parameter.round.scalings += 1
 
 
 async def end_round(storage: Storage, parameters: Sequence[Parameter]) -> None:
     """Drops whatever gradient they have."""
     for parameter in parameters:
-        parameter.round.is_void = True  # until the gradient is zero
         if gradient := _with_gradient(parameter):
-            await storage.run(sweep(storage.backend, _clear, None, {"grad": gradient.array}, gradient.rows()))
+            parameter.round.is_void = True  # until the gradient is zero
+            await storage.run(sweep(storage.backend, set_to, 0, {"array": gradient.array}, gradient.rows()))
             parameter.gradient = Gradient(gradient.array)
-        parameter.round = Round(parameter.round.number + 1)
+    for parameter in parameters:
+        parameter.start_next_round()
 
 
-class _Change(NamedTuple):
-    parameter: Parameter
-    gradient: Gradient
-    algorithm: str
-    number: int
-    step: Step
-    rows: Array | None
-    kept: dict[str, DeviceArray]  # of its state
+async def reserve_state(store: Store, names: Sequence[Name], rules: Sequence[Rule]) -> None:
+    """Set memory aside for the state that these rules will need, in place of any that was set aside before."""
+    with contextlib.ExitStack() as locks:
+        parameters = await lock_current(lambda: list(map(store.find, names)), locks, exclusive=True)
+        states = {}
+        for parameter, rule in zip(parameters, rules, strict=True):
+            parameter.check_trainable()
+            states[parameter] = max(parameter.state, rule.step(1, 1).state, key=len)
+        with _memory_for(store, states):
+            pass
 
 
-async def _plan(parameter: Parameter, gradient: Gradient, rule: Rule) -> _Change:
-    number, kept = (1, {}) if rule.restart else (parameter.steps + 1, parameter.state)
-    if number > 1 and parameter.algorithm != rule.algorithm:
-        raise Conflict(
-            f"{parameter.name} has the state of {parameter.algorithm}, but the step is {rule.algorithm}'s. Pass "
-            "restart=True to drop that state."
-        )
-    step = rule.step(number, parameter.round.world_size)
-    rows = await asyncio.to_thread(gradient.rows) if step.is_local else None
-    if rows is None and rule.algorithm == "sparseadam":
-        raise InvalidArgument(
-            f"sparseadam needs a gradient from lookups alone, but {parameter.name} has a dense one. Use adam."
-        )
-    return _Change(parameter, gradient, rule.algorithm, number, step, rows, kept)
-
-
-async def _new_state(store: Store, changes: Sequence[_Change]) -> list[dict[str, DeviceArray]]:
-    lacking = [[name for name in each.step.state.values() if name not in each.kept] for each in changes]
-    nbytes = sum(len(names) * each.parameter.value.nbytes for each, names in zip(changes, lacking))
-    with store.room(nbytes, "the optimizer's state"):
-        return [
-            {name: await store.storage.full(value.shape, value.dtype, each.step.initial) for name in names}
-            for each, names in zip(changes, lacking)
-            for value in [each.parameter.value]
-        ]
+@contextlib.contextmanager
+def _memory_for(store: Store, states: Mapping[Parameter, Collection[str]]) -> Iterator[None]:
+    """Sets aside what the parameters lack to hold such state. Unless the block fails, each then has just that."""
+    with Reservation(store.budget) as memory:
+        needs = {parameter: parameter.needed_bytes(state) for parameter, state in states.items()}
+        lacking = sum(max(0, nbytes - parameter.memory.nbytes) for parameter, nbytes in needs.items())
+        memory.grow_to(lacking, "the optimizer's state")
+        yield
+        for parameter, nbytes in needs.items():
+            if not parameter.is_gone:
+                parameter.memory.shrink_to(nbytes)
+                parameter.memory.take(memory, nbytes - parameter.memory.nbytes)
 
 
 async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:
-    """All that can be refused is refused before any parameter changes."""
+    """All that can be refused is refused, and all memory is found, before any parameter changes."""
     for parameter in parameters:
         parameter.check_whole()
-    changes = [
-        await _plan(parameter, gradient, rule)
-        for parameter, rule in zip(parameters, rules)
-        if (gradient := _with_gradient(parameter))
+    ruled = dict(zip(parameters, rules, strict=True))
+    updates = [
+        ParameterUpdate(each, gradient, rule) for each, rule in ruled.items() if (gradient := _with_gradient(each))
     ]
-    added = await _new_state(store, changes)
-    for parameter, rule in zip(parameters, rules):
-        if rule.restart:
-            store.set_state(parameter, {})
-            parameter.steps = 0
-    sweeps = []
-    for change, state in zip(changes, added):
-        parameter = change.parameter
-        store.set_state(parameter, change.kept | state, paid_for=len(state))
-        parameter.algorithm, parameter.steps = change.algorithm, change.number
-        arrays = {"value": parameter.value, "grad": change.gradient.array}
-        arrays |= {alias: parameter.state[name] for alias, name in change.step.state.items()}
-        sweeps.append(sweep(store.storage.backend, _optimize, change.step.update, arrays, change.rows))
-    try:
-        await store.storage.run(*sweeps)
-    except Exception:  # which only a failing device causes. Half-updated weights must not be read or saved.
-        for change in changes:
-            if not change.parameter.is_gone:
-                store.remove(change.parameter.name)
-        raise
-    for change in changes:
-        change.parameter.gradient = Gradient(change.gradient.array)
+    with _memory_for(store, {update.parameter: update.state_names for update in updates}):
+        for update in updates:
+            await update.prepare(store.storage)
+        await apply(store, updates)
+        for parameter, rule in ruled.items():
+            if rule.restart:
+                parameter.state, parameter.steps = {}, 0
+        for update in updates:
+            update.record(store.epochs[-1])
     await end_round(store.storage, parameters)

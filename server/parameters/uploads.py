@@ -1,47 +1,124 @@
 """Put: a parameter from a caller's bytes or from a distribution."""
 
-import asyncio
+import contextlib
+import hashlib
 import math
 import secrets
+import tempfile
 from collections.abc import AsyncIterator
+from typing import IO, Any
 
 import numpy as np
 
 from ...protos import lossd_pb2 as pb
 from ...protos import parameters_pb2 as messages
-from ...protos.errors import AlreadyExists, InvalidArgument, quoted
+from ...protos.errors import AlreadyExists, InvalidArgument, TooLarge, quoted
 from ...protos.tensors import FLOATS, Slot, Spec, decode_spec
-from ..kernels import Launch, arithmetic_type
+from ..kernels import DeviceArray, Launch, arithmetic_type
 from ..ops.stages import Stage, in_waves
+from .claims import Claims
 from .locks import holding
-from .parameter import Name, Parameter
-from .storage import Storage, assignment
-from .store import Store, bytes_of, check_name
+from .parameter import Name, Parameter, Round
+from .replacement import Source, replace
+from .reservations import bytes_of
+from .storage import CHUNK_BYTES, assignment
+from .store import Store, check_name
 from .training import end_round
+from .waiting import on_thread, to_the_end
 
 _DRAWN_AT_ONCE = 2**18  # from one generator. To change it would change what a seed gives.
 
 
-async def put(store: Store, request: messages.PutRequest, data: AsyncIterator[bytes]) -> Parameter:
-    name, sent = Name.of(request.parameter), _check(request)
-    stored = Spec(sent.shape, arithmetic_type(sent.dtype) if request.trainable else sent.dtype)
-    if existing := await _existing(store, name, stored, request):
-        return existing
-    nbytes = bytes_of(stored, 1 + request.trainable)
-    with store.room(nbytes, f"{name}, with its gradient," if request.trainable else str(name)):
-        parameter = await store.blank(name, stored, trainable=request.trainable, upload=request.upload)
-        if request.HasField("distribution"):
-            drawing = _drawing(parameter, request.distribution)
-            for wave in in_waves(store.storage.backend, drawing, lambda *_: None):  # so that it ends with its caller
-                await store.storage.run(wave)
+async def put(store: Store, claims: Claims, request: messages.PutRequest, data: AsyncIterator[bytes]) -> Parameter:
+    with contextlib.ExitStack() as stack:
+        upload = _Upload(store, claims, request, data, stack)
+        stack.callback(claims.release_if_unused, upload.name.run)
+        if await upload.may_replace():
+            if request.trainable:
+                stack.enter_context(claims.for_training(upload.name.run))
+            if parameters := await replace(store, upload):
+                return parameters[0]
+    existing = store.find(upload.name)
+    if request.if_exists == messages.IF_EXISTS_TAKE_OVER and existing.trainable and not upload.has_made(existing):
+        await _take_over(store, existing, request.upload)
+    return existing
+
+
+class _Upload(Source):
+    def __init__(
+        self,
+        store: Store,
+        claims: Claims,
+        request: messages.PutRequest,
+        data: AsyncIterator[bytes],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self._store, self._claims, self._request, self._stack = store, claims, request, stack
+        self.name, self._sent = Name.of(request.parameter), _check(request)
+        self._spec = Spec(
+            self._sent.shape, arithmetic_type(self._sent.dtype) if request.trainable else self._sent.dtype
+        )
+        self._data, self._is_drawn = _checked_chunks(data, self._sent), request.HasField("distribution")
+        self.names, self.nbytes = [self.name], bytes_of(self._spec, 1 + request.trainable)
+        self.label = f"{self.name}, with its gradient," if request.trainable else str(self.name)
+
+    def has_made(self, parameter: Parameter) -> bool:
+        """Whether the request is one that was sent again."""
+        return 0 != self._request.upload == parameter.upload
+
+    async def may_replace(self) -> bool:
+        """False if the parameter that has the name is the answer. Another upload may have ended first."""
+        request, name, spec = self._request, self.name, self._spec
+        if (parameter := self._store.look_up(name)) is None:
+            return True
+        if self.has_made(parameter):
+            return False
+        if request.if_exists == messages.IF_EXISTS_REPLACE:
+            self._store.check_own(name)
+            return True
+        if not request.if_exists:
+            raise AlreadyExists(
+                f"{name} exists. Pass exists='attach' to use it or exists='replace' to replace it, or choose "
+                "another name or run."
+            )
+        # A trainable parameter is stored in a wider type than it was sent in, and can be read all the same.
+        dtype = arithmetic_type(spec.dtype) if parameter.trainable else spec.dtype
+        if parameter.spec != Spec(spec.shape, dtype) or request.trainable > parameter.trainable:
+            found, wanted = ("trainable" if each.trainable else "frozen" for each in (parameter, request))
+            raise AlreadyExists(f"{name} exists as a {found} {parameter.spec}, but the call is for a {wanted} {spec}.")
+        return False
+
+    async def secure(self) -> None:
+        """The caller may leave at any byte, so they all go to disk first."""
+        if self._is_drawn:
+            return
+        try:
+            folder = self._stack.enter_context(self._claims.for_writing(self.name.run))
+            file = self._stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115  # the stack closes it
+            async for chunk in self._data:
+                await on_thread(file.write, chunk)
+            file.flush()
+        except OSError as error:
+            raise TooLarge(
+                f"{self.name} does not fit beside the one that it replaces, and cannot wait in the server's state "
+                f"folder: {error.strerror or error}. Delete the old one first."
+            ) from None
+        self._data = _chunks_in(file)
+
+    async def build(self) -> list[Parameter]:
+        storage, received = self._store.storage, 0
+        parameter = await self._store.blank(self.name, self._spec, trainable=self._request.trainable)
+        parameter.upload = self._request.upload
+        if self._is_drawn:
+            parameter.distribution = _distribution(self._request)
+            drawing = _drawing(parameter.value, **parameter.distribution)
+            for wave in in_waves(storage.backend, drawing, lambda *_: None):  # so that it ends with its caller
+                await storage.run(wave)
         else:
-            await _receive(store.storage, parameter, sent, data)
-        existing = await _existing(store, name, stored, request)  # another upload may have ended first
-    if existing:
-        store.budget.release_resident(nbytes)
-        return existing
-    store.add([parameter])
-    return parameter
+            async for chunk in self._data:
+                await storage.write(parameter.value, received, elements := np.frombuffer(chunk, self._sent.dtype))
+                received += len(elements)
+        return [parameter]
 
 
 def _check(request: messages.PutRequest) -> Slot:
@@ -65,59 +142,48 @@ def _check(request: messages.PutRequest) -> Slot:
     return sent
 
 
-async def _existing(store: Store, name: Name, spec: Spec, request: messages.PutRequest) -> Parameter | None:
-    """The parameter to answer with, or None if a new one is to be stored."""
-    parameter = store.look_up(name)
-    if parameter is None or (request.upload and request.upload == parameter.upload):
-        return parameter
-    if request.if_exists == messages.IF_EXISTS_REPLACE:
-        store.check_own(name)
-        return None
-    if not request.if_exists:
-        raise AlreadyExists(
-            f"{name} exists. Pass exists='attach' to use it or exists='replace' to replace it, or choose "
-            "another name or run."
-        )
-    # A trainable parameter is stored in a wider type than it was sent in, and can be read all the same.
-    dtype = spec.dtype if parameter.gradient is None else arithmetic_type(spec.dtype)
-    if parameter.spec != Spec(spec.shape, dtype) or (request.trainable and parameter.gradient is None):
-        found, wanted = ("trainable" if each else "frozen" for each in (parameter.gradient, request.trainable))
-        raise AlreadyExists(f"{name} exists as a {found} {parameter.spec}, but the call is for a {wanted} {spec}.")
-    if request.if_exists == messages.IF_EXISTS_TAKE_OVER and parameter.gradient:
-        await asyncio.shield(_take_over(store.storage, parameter, request.upload))
-    return parameter
+async def _take_over(store: Store, parameter: Parameter, upload: int) -> None:
+    async def shut_out() -> None:
+        await end_round(store.storage, [parameter])
+        parameter.incarnation, parameter.upload, parameter.last_round = secrets.randbits(64), upload, Round(-1)
 
-
-async def _take_over(storage: Storage, parameter: Parameter, upload: int) -> None:
-    """Must not be cut short, or the next job could add to a gradient that is still being cleared."""
     with await holding(exclusive=[parameter.grad_lock]):
-        await end_round(storage, [parameter])
-        parameter.incarnation, parameter.upload = secrets.randbits(64), upload
+        await to_the_end(shut_out())
 
 
-async def _receive(storage: Storage, parameter: Parameter, sent: Slot, data: AsyncIterator[bytes]) -> None:
-    received, itemsize = 0, sent.dtype.itemsize
+async def _checked_chunks(data: AsyncIterator[bytes], sent: Slot) -> AsyncIterator[bytes]:
+    received = 0
     async for chunk in data:
-        if len(chunk) % itemsize or received + len(chunk) > sent.nbytes:
+        if len(chunk) % sent.dtype.itemsize or received + len(chunk) > sent.nbytes:
             raise InvalidArgument(
                 f"a chunk has {len(chunk)} bytes, but needs whole elements of {sent.dtype} and at most the "
                 f"{sent.nbytes - received} that are left."
             )
-        await storage.write(parameter.value, received // itemsize, np.frombuffer(chunk, sent.dtype))
+        yield chunk
         received += len(chunk)
     if received < sent.nbytes:
         raise InvalidArgument(f"the upload ended after {received} of {sent.nbytes} bytes.")
 
 
-def _drawing(parameter: Parameter, distribution: messages.Distribution) -> Stage:
+async def _chunks_in(file: IO[bytes]) -> AsyncIterator[bytes]:
+    file.seek(0)
+    while chunk := await on_thread(file.read, CHUNK_BYTES):
+        yield chunk
+
+
+def _distribution(request: messages.PutRequest) -> dict[str, Any]:
+    given, of_name = request.distribution, hashlib.sha256(request.parameter.name.encode()).digest()[:8]
+    seed = given.seed if given.HasField("seed") else int.from_bytes(of_name, "little")
+    return {"kind": given.kind.lower(), "center": given.center, "spread": given.spread, "seed": seed}
+
+
+def _drawing(value: DeviceArray, kind: str, center: float, spread: float, seed: int) -> Stage:
     """Drawn on the host, so that every device gets the same elements."""
-    value, center, spread, seed = parameter.value, distribution.center, distribution.spread, distribution.seed
-    starts, is_normal = range(0, value.size, _DRAWN_AT_ONCE), distribution.kind.lower() == "normal"
+    starts, real = range(0, value.size, _DRAWN_AT_ONCE), arithmetic_type(value.dtype)
 
     def launch(index: int) -> Launch:
         rng, size = np.random.default_rng([seed, index]), min(_DRAWN_AT_ONCE, value.size - starts[index])
-        real = arithmetic_type(value.dtype)
-        units = rng.standard_normal(size, real) if is_normal else 2 * rng.random(size, real) - 1
+        units = rng.standard_normal(size, real) if kind == "normal" else 2 * rng.random(size, real) - 1
         return assignment(value, starts[index], center + spread * units)
 
     return Stage(len(starts), 32 * min(_DRAWN_AT_ONCE, value.size), launch)

@@ -4,7 +4,7 @@ import pytest
 from support.servers import free_address
 from typer.testing import CliRunner
 
-from lossd.cli import app
+from lossd.cli.app import app
 from lossd.server import describe_ops
 
 

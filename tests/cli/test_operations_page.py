@@ -3,7 +3,7 @@ from pathlib import Path
 
 from typer.main import get_command
 
-from lossd.cli import app
+from lossd.cli.app import app
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/operations.md").read_text()

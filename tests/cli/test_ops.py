@@ -3,7 +3,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from lossd.cli import app
+from lossd.cli.app import app
 from lossd.client import connect
 
 

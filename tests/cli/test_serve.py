@@ -4,7 +4,7 @@ from support.servers import Server, free_address
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from lossd.cli import app
+from lossd.cli.app import app
 from lossd.client import connect
 
 OPTIONS = {option.opts[0]: option for option in get_command(app).commands["serve"].params if not option.hidden}

@@ -10,7 +10,7 @@ from support.problems import SMALL, assert_works, problem
 from support.servers import Server, clean_environment, eventually, free_address
 from typer.testing import CliRunner
 
-from lossd.cli import app
+from lossd.cli.app import app
 from lossd.cli.reporting import metrics_pages
 from lossd.cli.samples import Samples
 from lossd.client import InvalidArgument, connect

@@ -1,6 +1,8 @@
 """Checkpoints, and files that a server loads."""
 
+import contextlib
 import copy
+import json
 import os
 import shutil
 import stat
@@ -11,15 +13,16 @@ import psutil
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save_file, save_model
 from support.emulator import gpu_server
 from support.oracle import normal, refusal
-from support.servers import Server, eventually
+from support.servers import CACHE, Server, eventually
 from support.training import OPTIMIZERS, Model, batch
 
 from lossd.client import AlreadyExists, Conflict, DeadlineExceeded, Normal, NotFound, StorageError, Unavailable, connect
 
-FIXTURE = Path(__file__).with_name("version-1.safetensors")
+VERSION_1 = Path(__file__).with_name("version-1")
+FIXTURE = VERSION_1 / "by-numpy.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -86,18 +89,28 @@ def test_every_kind_of_tensor_is_kept_in_a_file_that_safetensors_opens(client, d
     for name, array in arrays.items():
         np.testing.assert_array_equal(client.get(name), array, strict=True)
     with safe_open(device_server.folder / f"run-{run}" / "all.safetensors", "numpy") as file:
-        assert file.metadata()["lossd.version"] == "1"
+        assert file.metadata()["lossd.version"] == "2"
 
 
 def test_names_never_become_paths(device_server):
     with connect(device_server.address, run="../..") as client:
         client.put("t", [1.0])
         client.save("../../x")
-        assert "too long for a file name" in refusal(client.save, "/" * 100)
+        assert "needs from 1 to 256" in refusal(client.save, "/" * 257)
         with pytest.raises(NotFound):
             client.load("..")
     assert (device_server.folder / "run-%2E%2E%2F%2E%2E" / "%2E%2E%2F%2E%2E%2Fx.safetensors").exists()
     assert stat.S_IMODE(device_server.folder.stat().st_mode) == 0o700
+
+
+def test_what_can_be_trained_can_be_saved_however_long_its_names(device_server, run):
+    names = ["章" * 255 + last for last in "一二"]
+    with connect(device_server.address, run="推薦" * 12 + run) as client:
+        for value, name in enumerate(names):
+            client.put("表" * 256, [value], trainable=True, exists="replace")
+            client.save(name)
+        assert sorted(client.list_checkpoints()) == names
+        assert [client.get(client.load(name)["表" * 256]).item() for name in names] == [0, 1]
 
 
 def test_a_runs_checkpoints_are_listed_oldest_first_and_can_be_deleted(client, device_server, run):
@@ -126,31 +139,58 @@ def test_a_full_disk_keeps_the_last_checkpoint(client, device_server):
     client.put("t", np.ones(2**18), exists="replace")
     with pytest.raises(StorageError, match="cannot write the checkpoint 'last': File too large"):
         client.save("last")
-    assert not list(device_server.folder.glob("*.unfinished"))
+    assert not list(device_server.folder.rglob("*.unfinished"))
     assert client.get(client.load("last")["t"]).tolist() == [1]
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: data[:-1], lambda data: data[:20], lambda data: data.replace(b'"1"', b'"2"')]
-)
+DAMAGE = {
+    "its last byte is missing": (lambda data: data[:-1], "no whole safetensors file"),
+    "its header is cut short": (lambda data: data[:20], "no whole safetensors file"),
+    "a bit of its data": (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "block 0 does not match its checksum"),
+    "a bit of its header": (lambda data: data.replace(b'steps\\": 0', b'steps\\": 1'), "its header is damaged"),
+    "a page of zeros": (lambda data: data[:4096] + bytes(4096) + data[8192:], "does not match its checksum"),
+    "a later version": (lambda data: data.replace(b'"2"', b'"3"'), "version '3', and this lossd reads 1 to 2"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_or_newer_checkpoint_is_refused_and_changes_nothing(client, device_server, run, damage):
-    client.put("t", [1.0, 2.0])
+    spoil, message = DAMAGE[damage]
+    client.put("first", [1.0])
+    client.put("t", np.ones(2000))
     client.save("last")
-    client.put("t", [3.0], exists="replace")
+    for name in "first", "t":
+        client.put(name, [3.0], exists="replace")
     path = device_server.folder / f"run-{run}" / "last.safetensors"
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(StorageError, match="the checkpoint 'last' cannot be read"):
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(StorageError, match=f"the checkpoint 'last' cannot be read: .*{message}"):
         client.load("last")
-    assert client.get("t").tolist() == [3]
+    assert client.get("first").tolist() == client.get("t").tolist() == [3]
 
 
-def test_a_checkpoint_that_fits_only_in_place_of_its_parameters_loads(tmp_path, rng):
-    array = normal(rng, (3, 2**20), "float32")
-    with Server("--state-dir", tmp_path, "--memory-limit", "20MiB") as server, connect(server.address) as client:
-        client.put("t", array)
-        client.save("last")
-        np.testing.assert_array_equal(client.get(client.load("last")["t"]), array)
-        assert server.metric("lossd_resident_bytes") == array.nbytes + 4096
+def test_some_of_a_checkpoints_parameters_can_be_loaded(client):
+    for value in 1, 2:
+        client.put("a", [value], exists="replace")
+        client.put("b", [value], exists="replace")
+        client.save(str(value))
+    with pytest.raises(NotFound, match="has no parameter 'c'"):
+        client.load("1", only=["b", "c"])
+    assert "names no parameter" in refusal(client.load, "1", only=[])
+    assert list(client.load("1", only="a")) == ["a"]
+    assert (client.get("a").item(), client.get("b").item()) == (1, 2)
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "named server"])
+def test_a_job_that_was_saved_in_version_1_resumes(tmp_path, source):
+    """The files are those of `Model` after two steps, with its body's, optimizer's and scheduler's state in two.pt."""
+    flags = "--state-dir", shutil.copytree(VERSION_1, tmp_path / "state"), *["--name", "old"] * (source != "checkpoint")
+    with Server(*flags) as server, connect(server.address, run="job") as client:
+        if source == "checkpoint":
+            client.load("two")
+        model = Model(*OPTIMIZERS["adamw"], client, exists="attach")
+        resume(model, torch.load(VERSION_1 / "two.pt"))
+        model.train(range(2, 5))
+        torch.testing.assert_close(model.values(), unbroken(5))
 
 
 def test_a_checkpoint_of_version_1_opens(client, device_server, run):
@@ -191,15 +231,15 @@ def test_a_server_that_is_killed_in_mid_save_resumes_from_its_last_checkpoint(tm
         client.put("never written", np.ones(7777, "int8"))  # the narrowest type goes last
         with pytest.raises(DeadlineExceeded, match=rf"no answer to Save from {server.address} within 0\.1 s"):
             client.save("last", timeout=0.1)
-        eventually(lambda: not list(tmp_path.glob("*.unfinished")))
+        eventually(lambda: not list(tmp_path.rglob("*.unfinished")))
         save = client.futures.save("last")
-        eventually(lambda: any(path.stat().st_size > written.nbytes for path in tmp_path.glob("*.unfinished")))
+        eventually(lambda: any(path.stat().st_size > written.nbytes for path in tmp_path.rglob("*.unfinished")))
         server.process.kill()
         assert isinstance(save.exception(), Unavailable)
     with Server(*flags) as server, connect(server.address) as client:
         assert list(client.list_checkpoints()) == ["last"]
         assert "written" not in client.load("last")
-        assert not list(tmp_path.glob("*.unfinished"))
+        assert not list(tmp_path.rglob("*.unfinished"))
         model = Model(*OPTIMIZERS["adamw"], client, exists="attach")
         resume(model, state)
         model.train(range(2, 5))
@@ -249,3 +289,25 @@ def test_every_run_reads_the_files_that_a_server_loads(tmp_path, rng):
             client.put("lm_head.weight", head)
         assert "cannot be changed" in refusal(client.delete, handle)
         assert "cannot be changed" in refusal(client.put, "lm_head.weight", head, exists="replace")
+
+
+def test_a_models_folder_gives_each_tensor_once_and_tied_names_share_it(tmp_path):
+    model = torch.nn.ModuleDict({"wte": torch.nn.Embedding(5, 4), "lm_head": torch.nn.Linear(4, 5, bias=False)})
+    model.lm_head.weight = model.wte.weight
+    save_model(model, tmp_path / "shard.safetensors")
+    save_file({"lm_head.weight": torch.zeros(5, 4), "output": torch.ones(1)}, tmp_path / "consolidated.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"lm_head.weight": "shard.safetensors"}}))
+    with Server("--load", "~", env={"HOME": str(tmp_path), "XDG_CACHE_HOME": CACHE}) as server:
+        with connect(server.address, run="any") as client:
+            assert list(client.list_parameters()) == ["lm_head.weight", "wte.weight"]
+            for name in "lm_head.weight", "wte.weight":
+                handle = client.attach(name)
+                assert handle.name == name
+                np.testing.assert_array_equal(client.get(handle), model.wte.weight.detach())
+        assert server.metric("lossd_resident_bytes") == 80 + 4096
+
+    index.write_text(json.dumps({"weight_map": {"lm_head.weight": "shard.safetensors", "a": "absent.safetensors"}}))
+    with contextlib.closing(Server("--load", tmp_path)) as server:
+        assert server.exit_status() == 1
+        assert "absent.safetensors cannot be read: No such file" in server.log()

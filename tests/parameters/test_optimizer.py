@@ -24,7 +24,7 @@ def device_server(tcp_server):
 class Model:
     """All local without a client. Without `trains_body`, the table is all that the optimizer has."""
 
-    def __init__(self, client=None, kind=torch.optim.AdamW, *, trains_body=True):
+    def __init__(self, client=None, kind=torch.optim.AdamW, *, trains_body=True, lr=float):
         torch.manual_seed(0)
         self.body, self.table = torch.nn.Linear(4, 4), torch.nn.Parameter(torch.randn(9, 4))
         self.ops, local = F, [*self.body.parameters()] * trains_body
@@ -32,7 +32,7 @@ class Model:
         if client:
             self.ops, self.table = remote, remote.Parameter("table", self.table, client=client)
             group = {"params": self.table} | ({} if local else {"algorithm": kind, "lr": 0.1})
-            self.optimizer = remote.Optimizer(kind(local, lr=0.1) if local else None, group)
+            self.optimizer = remote.Optimizer(kind(local, lr=lr(0.1)) if local else None, group)
 
     def head(self, hidden):
         return self.ops.linear_cross_entropy(self.body(hidden), self.table, TARGET)
@@ -68,8 +68,11 @@ SCHEDULERS = {
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)
-@pytest.mark.parametrize("scheduled", ["both", "local", "remote alone"])
-def test_schedulers(client, name, scheduled):
+@pytest.mark.parametrize(
+    ("scheduled", "lr"),
+    [("both", float), ("local", float), ("remote alone", float), ("both", torch.tensor), ("local", torch.tensor)],
+)
+def test_schedulers(client, name, scheduled, lr):
     def train(model):
         optimizer = getattr(model.optimizer, "local", model.optimizer) if scheduled == "local" else model.optimizer
         scheduler = SCHEDULERS[name](optimizer)
@@ -78,7 +81,7 @@ def test_schedulers(client, name, scheduled):
             model.step()
             scheduler.step(*[step] * (name == "plateau"))
 
-    assert_trains_alike(train, client, trains_body=scheduled != "remote alone")
+    assert_trains_alike(train, client, trains_body=scheduled != "remote alone", lr=lr)
 
 
 def test_a_scheduler_that_cycles_momentum_passes_over_a_group_without_one(client):
@@ -151,6 +154,18 @@ def test_a_closure_a_retained_graph_and_pytorchs_own_clipping(client):
 
         groups = model.optimizer.param_groups
         assert model.optimizer.step(closure) > model.optimizer.step(closure)
+
+    assert_trains_alike(train, client, kind=torch.optim.SGD)
+
+
+def test_a_backward_pass_after_clipping_adds_to_the_clipped_gradient(client):
+    def train(model):
+        for most in 0.5, 1.0:
+            model.loss().backward()
+            torch.nn.utils.clip_grad_norm_(
+                [each for group in model.optimizer.param_groups for each in group["params"]], most
+            )
+        model.step()
 
     assert_trains_alike(train, client, kind=torch.optim.SGD)
 

@@ -7,17 +7,11 @@ import pytest
 from support.gates import GatedServer
 from support.oracle import refusal
 from support.proxy import Proxy
-from support.servers import eventually
+from support.servers import Server, eventually
+from support.tables import add_ones, new_table, train
 
+import lossd.client.torch as remote
 from lossd.client import Conflict, DeadlineExceeded, LossdError, TooLarge, connect
-
-
-def add_ones(client, table, row=0, **options):
-    client.accumulate("embedding", np.ones((1, 2)), input=[row], weight=table, **options)
-
-
-def new_table(client, **options):
-    return client.put("table", np.zeros((3, 2)), trainable=True, **options)
 
 
 def test_a_call_whose_reply_is_lost_is_sent_again_and_has_one_effect(device_server, client, run):
@@ -136,6 +130,46 @@ def test_a_refused_call_leaves_the_round_as_it_was(client):
         add_ones(client, table)
     client.step(table, "sgd", lr=1)
     assert client.get(table)[0].tolist() == [-1, -1]
+
+
+def test_a_gradient_that_was_measured_can_be_scaled_and_added_to(client):
+    table, other = new_table(client), new_table(client, "other")
+    add_ones(client, table)
+    assert client.sync([other, table]) == [0, 2]
+    client.scale({table: 0.5})
+    add_ones(client, table, 1)
+    assert client.sync([other, table]) == [0, 2.5]
+    client.step(table, "sgd", lr=1)
+    assert client.get(table)[:, 0].tolist() == [-0.5, -1, 0]
+    assert "world_size of 1" in refusal(client.scale, {client.attach("table", world_size=2): 2})
+
+
+def test_a_flag_is_not_taken_from_text(client):
+    table = new_table(client)
+    assert "restart must be True or False; got 'false'" in refusal(client.step, table, "sgd", restart="false")
+    assert "maximize" in refusal(client.step, table, "sgd", maximize="false")
+    assert "trainable must be" in refusal(client.put, "t", [1.0], trainable="False")
+    assert "take_over must be" in refusal(client.load, "last", take_over="no")
+    assert "requires_grad must be" in refusal(remote.Parameter, "t", [1.0], requires_grad="False", client=client)
+    assert "restart must be" in refusal(remote.Optimizer, None, [], restart="false")
+    assert not remote.Parameter("t", [1.0], requires_grad=0, client=client).handle.trainable
+
+
+COUNT_PLANS = """
+from lossd.server import plans
+
+def plan(signature, backend, original=plans._plan):
+    print("planned", signature.op.name, file=__import__("sys").stderr, flush=True)
+    return original(signature, backend)
+
+plans._plan = plan
+"""
+
+
+def test_calls_that_differ_only_in_their_tickets_share_a_plan():
+    with Server(prelude=COUNT_PLANS) as server, connect(server.address) as client:
+        train(client, new_table(client), 5)
+        assert server.log().count("planned embedding") == 1
 
 
 def test_a_step_that_one_parameter_refuses_changes_none(client):

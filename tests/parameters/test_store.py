@@ -124,6 +124,18 @@ def test_the_server_draws_a_table_from_a_seed(client):
     assert (even.min(), even.mean(), even.max()) == pytest.approx((-1, 1, 3), abs=0.01)
 
 
+def test_without_a_seed_a_tables_values_follow_from_its_name(client, device_server, run):
+    users, items = (
+        client.get(client.put(name, Normal((rows, 16)))) for name, rows in [("users", 1000), ("items", 5000)]
+    )
+    assert abs(np.corrcoef(users.ravel(), items[:1000].ravel())[0, 1]) < 0.03
+    with connect(device_server.address, run=f"{run} again") as other:
+        np.testing.assert_array_equal(other.get(other.put("items", Normal((1000, 16)))), items[:1000])
+        other.delete("items")
+    seeded = client.get(client.put("seeded", Normal(3, seed=0)))
+    np.testing.assert_allclose(seeded, [1.117622, -1.3871249, -0.4265716])
+
+
 def test_a_distribution_takes_numpys_and_pytorchs_values(client):
     plain = client.put("t", Normal([5], std=0.5, seed=-3, dtype="bfloat16"))
     other = client.put("u", Normal(np.int64(5), std=torch.tensor(0.5), seed=np.int64(-3), dtype=torch.bfloat16))

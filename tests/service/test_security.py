@@ -8,7 +8,7 @@ from support.servers import Server, eventually, http_get, run_python
 from support.wire import SERVING, call_frame, open_channel, raw_stream, reason
 from typer.testing import CliRunner
 
-from lossd.cli import app
+from lossd.cli.app import app
 from lossd.client import TLS, InvalidArgument, Unauthenticated, Unavailable, connect
 from lossd.protos import lossd_pb2 as pb
 

@@ -62,14 +62,14 @@ def plant(folder):
 class GatedServer(Server):
     """Has one compute thread, which stops before each batch, and before warming up, while the gate is shut."""
 
-    def __init__(self, *flags, unix=False, shut=False):
+    def __init__(self, *flags, shut=False, **options):
         self._controls = tempfile.TemporaryDirectory(prefix="lossd-gate-")
         self._shut, self._batches = Path(self._controls.name, "shut"), Path(self._controls.name, "batches")
         self.forget_batches()
         if shut:
             self.shut()
         prelude = f"{FIND_SUPPORT}from support.gates import plant; plant({self._controls.name!r})"
-        super().__init__("--threads", 1, "--memory-limit", MEMORY_LIMIT, *flags, unix=unix, prelude=prelude)
+        super().__init__("--threads", 1, "--memory-limit", MEMORY_LIMIT, *flags, prelude=prelude, **options)
 
     def close(self):
         super().close()

@@ -14,9 +14,11 @@ import textwrap
 import time
 from pathlib import Path
 
+import platformdirs
 from prometheus_client.parser import text_string_to_metric_families
 
 FIND_SUPPORT = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n"
+CACHE = platformdirs.user_cache_dir()  # for a server with another home, which would compile its kernels anew
 
 
 def clean_environment(**variables):
@@ -36,15 +38,16 @@ class Server:
     `prelude` is Python source that runs in the server's process first, which is how a test plants a fault.
     """
 
-    def __init__(self, *flags, unix=False, prelude="", env=None):
+    def __init__(self, *flags, unix=False, prelude="", env=None, wrapper=()):
         self._folder = tempfile.TemporaryDirectory(prefix="lossd-test-")
         self._log = Path(self._folder.name, "log")
         listen = f"unix:{self._folder.name}/socket" if unix else "127.0.0.1:0"
-        program = f"{prelude}\nfrom lossd.cli import app\napp(prog_name='lossd')"
+        program = f"{prelude}\nfrom lossd.cli.__main__ import main\nmain()"
         defaults = {"LOSSD_LISTEN": listen, "LOSSD_METRICS": "127.0.0.1:0", "LOSSD_DEVICE": "cpu"}
+        defaults["XDG_STATE_HOME"] = self._folder.name
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", program, "serve", *map(str, flags)],
+                [*wrapper, sys.executable, "-P", "-c", program, "serve", *map(str, flags)],
                 stdout=subprocess.PIPE,
                 stderr=log,
                 env=clean_environment(**defaults | (env or {})),

@@ -1,0 +1,83 @@
+"""New parameters in the place of any with their names: all of them or none, even if old and new do not fit together."""
+
+import abc
+import contextlib
+import logging
+from collections.abc import Sequence
+
+from ...protos.errors import StorageError
+from ..failures import as_failure
+from .parameter import Name, Parameter
+from .reservations import Reservation
+from .store import Store, lock_current
+from .waiting import to_the_end
+
+_log = logging.getLogger(__name__)
+
+
+class Source(abc.ABC):
+    """Where new parameters come from."""
+
+    names: Sequence[Name]
+    nbytes: int  # that they take from the budget
+    label: str  # what messages call them
+
+    @abc.abstractmethod
+    async def build(self) -> list[Parameter]:
+        """Make the parameters, for which memory is set aside."""
+
+    async def secure(self) -> None:
+        """Meet now whatever could make `build` fail, since the old parameters will be gone by then."""
+
+    async def may_replace(self) -> bool:
+        """Asked last, before anything changes."""
+        return True
+
+
+async def replace(store: Store, source: Source) -> list[Parameter]:
+    """The new parameters, or none if the source declines. The old ones serve meanwhile if both fit."""
+    with contextlib.ExitStack() as locks:  # waits for a replacement in place, which holds their memory
+        await lock_current(lambda: store.named(source.names), locks)
+    with Reservation(store.budget) as memory:
+        if source.nbytes > store.budget.room and store.named(source.names):
+            return await _in_place(store, source, memory)
+        memory.grow_to(source.nbytes, source.label)
+        parameters = await source.build()
+        if not await source.may_replace():
+            return []
+        store.add(parameters, memory)
+        return parameters
+
+
+async def _in_place(store: Store, source: Source, memory: Reservation) -> list[Parameter]:
+    """The old ones keep their names and stay locked until the new ones are whole, so calls wait for those."""
+
+    def reserve_the_rest() -> None:
+        freed = sum(each.memory.nbytes for each in store.named(source.names))
+        memory.grow_to(source.nbytes - freed, f"{source.label}, beyond what it replaces,")
+
+    reserve_the_rest()
+    await source.secure()
+    with contextlib.ExitStack() as locks:
+        old = await lock_current(lambda: store.named(source.names), locks, exclusive=True)
+        if not await source.may_replace():
+            return []
+        reserve_the_rest()
+        for parameter in old:
+            memory.take(parameter.memory, parameter.memory.nbytes)
+            parameter.drop_arrays()
+        return await to_the_end(_build_instead(store, source, memory, old))
+
+
+async def _build_instead(store: Store, source: Source, memory: Reservation, old: list[Parameter]) -> list[Parameter]:
+    try:
+        parameters = await source.build()
+    except Exception as error:
+        for parameter in old:
+            if not parameter.is_gone:
+                store.remove(parameter.name)
+        message = f"{as_failure(error)} It was whole a moment ago, so the parameters had made way for it and are gone."
+        _log.error("%s", message)
+        raise StorageError(message) from None
+    store.add(parameters, memory)
+    return parameters

@@ -1,0 +1,43 @@
+"""Memory that is set aside for resident arrays."""
+
+from typing import Self
+
+from ...protos.tensors import Spec
+from ..admission import Budget
+from ..ops.stages import byte_count
+
+OBJECT_BYTES = 4096  # of any parameter, so that empty ones cannot pile up for free
+
+
+def bytes_of(spec: Spec, arrays: int) -> int:
+    """What a parameter with so many arrays takes from the budget."""
+    return OBJECT_BYTES + arrays * byte_count(spec)
+
+
+class Reservation:
+    """A part of the budget, with one owner. As a context manager it gives back what it has not handed on."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self.nbytes = budget, 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shrink_to(0)
+
+    def grow_to(self, nbytes: int, what: str) -> None:
+        """Raises TooLarge or Overloaded, which say `what` needs the memory."""
+        if nbytes > self.nbytes:
+            self._budget.reserve_resident(nbytes - self.nbytes, what)
+            self.nbytes = nbytes
+
+    def shrink_to(self, nbytes: int) -> None:
+        if nbytes < self.nbytes:
+            self._budget.release_resident(self.nbytes - nbytes)
+            self.nbytes = nbytes
+
+    def take(self, other: "Reservation", nbytes: int) -> None:
+        assert 0 <= nbytes <= other.nbytes
+        other.nbytes -= nbytes
+        self.nbytes += nbytes

@@ -1,0 +1,76 @@
+"""Moves parameters between the device and a checkpoint's file, a block at a time."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from ...protos.tensors import Spec
+from ..kernels import DeviceArray
+from .checkpoint_files import BLOCK_BYTES, Entry, Origin, Reader, Writer
+from .parameter import Name, Parameter
+from .reservations import bytes_of
+from .storage import Storage, chunks
+from .store import Store
+from .tensor_files import AtomicFile
+from .waiting import on_thread
+
+
+def _entry(parameter: Parameter) -> Entry:
+    key = "/".join(quote(part, safe="") for part in parameter.name)
+    return Entry(
+        *parameter.name,
+        value=key,
+        state={name: f"{key}/{name}" for name in parameter.state},
+        trainable=parameter.trainable,
+        algorithm=parameter.algorithm,
+        steps=parameter.steps,
+        epoch=parameter.epoch,
+        distribution=parameter.distribution,
+    )
+
+
+async def write(
+    storage: Storage, parameters: Sequence[Parameter], locks: contextlib.ExitStack, origin: Origin, path: Path
+) -> None:
+    """Replace a file, whole or not at all. The parameters' `locks` are released before the wait for the disk."""
+    entries = list(map(_entry, parameters))
+    specs: dict[str, Spec] = {}
+    arrays: dict[str, DeviceArray] = {}
+    for entry, parameter in zip(entries, parameters, strict=True):
+        specs |= dict.fromkeys(entry.tensors(), parameter.spec)
+        arrays.update(zip(entry.tensors(), [parameter.value, *parameter.state.values()], strict=True))
+    with contextlib.closing(AtomicFile(path)) as output:
+        writer = Writer(output.file, origin, entries, specs)
+        for key in writer.specs:
+            for part in chunks(arrays[key], BLOCK_BYTES):
+                await on_thread(writer.write, key, (await storage.read(arrays[key], part)).view(np.uint8))
+        arrays.clear()
+        locks.close()
+        writer.finish()
+        await on_thread(output.flush)
+        await on_thread(output.publish)
+
+
+def bytes_for(reader: Reader, entries: Sequence[Entry]) -> int:
+    return sum(bytes_of(reader.specs[each.value], each.trainable + len(each.tensors())) for each in entries)
+
+
+async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:
+    """The caller has set memory aside, and adds it to the store."""
+    parameter = await store.blank(Name(entry.run, entry.name), reader.specs[entry.value], trainable=entry.trainable)
+    parameter.algorithm, parameter.steps = entry.algorithm, entry.steps
+    parameter.distribution = entry.distribution
+    await _fill(store.storage, parameter.value, reader, entry.value)
+    for name, key in entry.state.items():
+        parameter.state[name] = await store.storage.full(parameter.value.shape, parameter.value.dtype)
+        await _fill(store.storage, parameter.state[name], reader, key)
+    return parameter
+
+
+async def _fill(storage: Storage, array: DeviceArray, reader: Reader, key: str) -> None:
+    for index, part in enumerate(chunks(array, BLOCK_BYTES)):
+        await storage.fill(array, part, functools.partial(reader.read_block, key, index))

@@ -1,0 +1,39 @@
+"""A table whose first row counts its steps, and ways to keep a server waiting."""
+
+import contextlib
+
+import numpy as np
+
+from lossd.protos import parameters_pb2, parameters_pb2_grpc
+
+from .wire import open_channel
+
+
+def new_table(client, name="table", rows=3, **options):
+    return client.put(name, np.zeros((rows, 2)), trainable=True, **options)
+
+
+def add_ones(client, table, row=0, **options):
+    client.accumulate("embedding", np.ones((1, 2)), input=[row], weight=table, **options)
+
+
+def train(client, table, steps=1):
+    for _ in range(steps):
+        add_ones(client, table)
+        client.step(table, "sgd", lr=1)
+    return table
+
+
+def steps_in(client, table):
+    return -client.get(table)[0, 0]
+
+
+@contextlib.contextmanager
+def slow_get(client, name):
+    """A reader that stalls inside the block. It holds a parameter of over 4 MiB, which gRPC's buffers cannot."""
+    with open_channel(client.address, ("grpc.http2.bdp_probe", 0)) as channel:
+        request = parameters_pb2.GetRequest(parameter={"run": client.run, "name": name})
+        replies = parameters_pb2_grpc.ParameterServiceStub(channel).Get(request)
+        next(replies)
+        yield
+        replies.cancel()
