@@ -6,6 +6,7 @@ import typer
 
 from ..server.version import VERSION
 from .bench import bench
+from .checkpoints import checkpoints
 from .demo import demo
 from .ops import ops
 from .serve import serve
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 for command in serve, status, bench, ops, demo:
     app.command()(command)
+app.add_typer(checkpoints, name="checkpoints")
 
 
 def _show_version(asked: bool) -> None:
