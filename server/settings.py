@@ -1,24 +1,25 @@
 """How a server is set up."""
 
+import math
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import joblib
 import psutil
 
-# A container's memory limit, under cgroups v2 and v1.
-_CGROUP_LIMITS = Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")
+from . import cgroups
 
 
 def usable_cpus() -> int:
-    """Within the process's affinity mask and its container's quota."""
-    return int(joblib.cpu_count())
+    """Within the process's affinity mask and its cgroups' quotas."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return math.ceil(min([allowed, *cgroups.cpu_limits()]))
 
 
 def half_the_memory() -> int:
-    limits = [path.read_text().strip() for path in _CGROUP_LIMITS if path.exists()]
-    return min([psutil.virtual_memory().total, *[int(limit) for limit in limits if limit != "max"]]) // 2
+    return min([psutil.virtual_memory().total, *cgroups.memory_limits()]) // 2
 
 
 @dataclass(frozen=True)
