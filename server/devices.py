@@ -5,11 +5,10 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-import platformdirs
-
 from .admission import Budget, in_units
 from .failures import StartupError
 from .kernels import Backend, DeviceLost, DeviceUnavailable
+from .kernels.cache import cache_folder
 from .metrics import Metrics
 from .settings import Settings
 
@@ -35,7 +34,7 @@ def open_device(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceL
 def _make_kernel_cache() -> None:
     """The back ends run what they find in it, so it is its user's alone. They manage without one."""
     with contextlib.suppress(OSError):
-        platformdirs.user_cache_path("lossd").mkdir(mode=0o700, parents=True, exist_ok=True)
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
 
 
 def _open_chosen(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:

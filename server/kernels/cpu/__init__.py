@@ -1,24 +1,12 @@
 """The CPU back end: NumPy arrays and Numba loops. Making one compiles the kernels or loads them."""
 
-import hashlib
-import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import ModuleType
 
-import numba
 import numpy as np
-import platformdirs
 from threadpoolctl import threadpool_limits
 
 from ..backend import DeviceArray, Launch, arithmetic_type
-
-
-def _cache_folder() -> Path:
-    """A folder for each version of the source, since Numba notices changes only in a kernel's own file."""
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "backend.py"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir("lossd"), digest[:16])
 
 
 class CpuBackend:
@@ -33,7 +21,6 @@ class CpuBackend:
 
     def __init__(self, workers: int) -> None:
         self.workers = self.units = workers
-        numba.config.CACHE_DIR = str(_cache_folder())
         threadpool_limits(1, "blas")  # each worker has a core to itself, so BLAS needs no threads of its own
         from . import depthwise, gather, optimize, rectify, softmax, tiled_softmax
 

@@ -7,11 +7,12 @@ rectangles a row at a time, and differ in which of the three factors they add to
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 
 from ..backend import Window
 from . import tiles
+from .compiler import kernel
 from .depthwise_last import depthwise_channels_last
 from .lanes import WIDTH, Lanes, Pointer, cast, first, fma, inlined, lane_numbers, load, load_strided, store, where
 
@@ -66,7 +67,7 @@ def _signature(real: Any) -> Any:
     return types.void(types.int64, *[tiles.array_type(real, 5)] * 3, *[types.UniTuple(types.int64, 2)] * 3)
 
 
-@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
+@kernel([_signature(types.float32), _signature(types.float64)])
 def _depthwise(
     direction: int,
     images: NDArray[Any],

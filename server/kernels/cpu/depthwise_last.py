@@ -7,11 +7,12 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 
 from ..backend import CHANNELS_LAST, Window
 from . import tiles
+from .compiler import kernel
 from .lanes import WIDTH, cast, fma, lane_numbers, load, store, where
 
 _SIGNATURES = [
@@ -22,7 +23,7 @@ _SIGNATURES = [
 ]
 
 
-@njit(_SIGNATURES, **tiles.KERNEL)
+@kernel(_SIGNATURES)
 def _gather_planes(
     out: NDArray[Any],
     source: NDArray[Any],
@@ -51,7 +52,7 @@ def _gather_planes(
                 store(target, ((image * rows + row) * columns + column) * channels + channel, total)
 
 
-@njit(_SIGNATURES, **tiles.KERNEL)
+@kernel(_SIGNATURES)
 def _gather_filters(
     out: NDArray[Any],
     images: NDArray[Any],

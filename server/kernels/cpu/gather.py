@@ -3,11 +3,12 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 
 from ..backend import arithmetic_type
 from . import tiles
+from .compiler import kernel
 from .lanes import (
     WIDTH,
     Lanes,
@@ -92,7 +93,7 @@ def _signature(real: Any) -> Any:
     return types.void(*arguments, tiles.array_type(real, 2), reals)
 
 
-@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
+@kernel([_signature(types.float32), _signature(types.float64)])
 def _gather_reduce(
     source: Operand,
     out: Operand,

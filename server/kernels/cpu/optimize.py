@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 
 from ..backend import Update
 from . import tiles
+from .compiler import kernel
 from .lanes import WIDTH, Pointer, cast, first, fma, inlined, is_null, load_before, sqrt, store_before, where
 
 _ROWS = tiles.array_type(types.int64, 1)
@@ -38,7 +39,7 @@ def _update_vector(update: Update, arrays: tuple[Pointer, ...], at: int, end: in
     store_before(values, at, end, fma(step, -update.rate, value * update.shrink))
 
 
-@njit([types.void(_UPDATE, *[real[:, ::1]] * 5, _ROWS) for real in (types.float32, types.float64)], **tiles.KERNEL)
+@kernel([types.void(_UPDATE, *[real[:, ::1]] * 5, _ROWS) for real in (types.float32, types.float64)])
 def _optimize(
     update: Update,
     value: NDArray[Any],
@@ -67,7 +68,7 @@ def optimize(update: Update, *, value: NDArray[Any], rows: NDArray[Any] | None =
     _optimize(Update(*map(float, update)), *arrays, rows)
 
 
-@njit([types.float64(tiles.array_type(real, 2), _ROWS) for real in (types.float32, types.float64)], **tiles.KERNEL)
+@kernel([types.float64(tiles.array_type(real, 2), _ROWS) for real in (types.float32, types.float64)])
 def _squared_norm(source: NDArray[Any], rows: NDArray[Any]) -> Any:
     width = source.shape[1]
     run, total = tiles.run_at(0, width), cast(0, np.float64)

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 
 from ..backend import arithmetic_type
 from . import tiles
+from .compiler import kernel
 from .elementary import weighted
 from .lanes import WIDTH, Pointer, cast, inlined, load, store, where
 from .tiles import Operand
@@ -30,7 +31,7 @@ def _signature(real: Any) -> Any:
     return types.void(*[tiles.OPERAND_TYPE] * 4, tiles.array_type(real, 1), tiles.array_type(real, 2), types.float64)
 
 
-@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
+@kernel([_signature(types.float32), _signature(types.float64)])
 def _rectify(
     input: Operand,
     grad_output: Operand,

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ..backend import SoftmaxOptions
 from . import tiles
+from .compiler import kernel
 from .elementary import exp, log1p, tanh, weighted
 from .lanes import (
     WIDTH,
@@ -247,7 +248,7 @@ def _signature(real: Any) -> Any:
     return types.void(*operands, *positions, array(real, 1), array(real, 1), types.boolean, *options)
 
 
-@njit([_signature(types.float32), _signature(types.float64)], **tiles.KERNEL)
+@kernel([_signature(types.float32), _signature(types.float64)])
 def _row_softmax(
     logits: Operand,
     probabilities: Operand,

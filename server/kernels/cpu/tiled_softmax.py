@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
-from numba import njit, types
+from numba import types
 from numpy.typing import NDArray
 
 from . import tiles
+from .compiler import kernel
 from .elementary import exp
 from .lanes import WIDTH, cast, first, load_before, maximum, store_before
 
@@ -18,7 +19,7 @@ def _terms_signature(real: Any) -> Any:
     )
 
 
-@njit([_terms_signature(types.float32), _terms_signature(types.float64)], **tiles.KERNEL)
+@kernel([_terms_signature(types.float32), _terms_signature(types.float64)])
 def _softmax_terms(
     first_class: int,
     logits: NDArray[Any],
@@ -59,7 +60,7 @@ def _gradient_signature(real: Any) -> Any:
     return types.void(types.int64, matrix, tiles.array_type(types.int64, 1), vector, vector, vector, matrix)
 
 
-@njit([_gradient_signature(types.float32), _gradient_signature(types.float64)], **tiles.KERNEL)
+@kernel([_gradient_signature(types.float32), _gradient_signature(types.float64)])
 def softmax_gradient(
     first_class: int,
     logits: NDArray[Any],

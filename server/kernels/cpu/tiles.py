@@ -64,7 +64,6 @@ def array_type(dtype: Any, rank: int, layout: str = "C") -> Any:
 
 
 OPERAND_TYPE = types.Tuple([array_type(types.uint8, 4, "A"), types.int64])
-KERNEL = {"nogil": True, "cache": True, "error_model": "numpy"}  # options of the functions that Python calls
 
 
 def tiling(classes: int, inner: int) -> tuple[bool, int]:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import platformdirs
+from ..cache import cache_folder, warn_uncached
 
 FOLDER = Path(__file__).parent
 # Without `-default-device`, NVRTC 13.0 takes a generic lambda for a host function, and refuses it.
@@ -57,14 +57,17 @@ def compile_source(nvrtc: Any, source: Source, architecture: str) -> Binary:
 def cached_binary(nvrtc: Any, source: Source, architecture: str) -> Binary:
     """Without a cache folder that it can write to, it compiles each time."""
     key = repr([nvrtc.getVersion(), _OPTIONS, architecture, source.kernels, _texts(source)])
-    path = platformdirs.user_cache_path("lossd") / "cuda" / hashlib.sha256(key.encode()).hexdigest()[:32]
+    path = cache_folder("cuda") / hashlib.sha256(key.encode()).hexdigest()[:32]
     with contextlib.suppress(OSError, ValueError):
         description, code = path.read_bytes().split(b"\n", 1)
         return Binary(code, *json.loads(description))
     binary = compile_source(nvrtc, source, architecture)
-    with contextlib.suppress(OSError):
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(json.dumps(binary[1:]).encode() + b"\n" + binary.code)
-        Path(file.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            unfinished = Path(folder, path.name)
+            unfinished.write_bytes(json.dumps(binary[1:]).encode() + b"\n" + binary.code)
+            unfinished.replace(path)
+    except OSError as error:
+        warn_uncached(path.parent, error)
     return binary

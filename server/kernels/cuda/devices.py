@@ -2,12 +2,17 @@
 
 import contextlib
 import importlib
+import os
+import tempfile
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..cache import cache_folder, warn_uncached
 from ..errors import DeviceUnavailable
 
 _OLDEST_ARCHITECTURE = 80  # the first that rounds to bfloat16
 _INSUFFICIENT_DRIVER = 35  # the runtime's status, also when there is no driver at all
+_LARGE_KERNEL_BYTES = 1024**2
 
 INSTALL = "pip install '.[cuda13]' in lossd's checkout, or '.[cuda12]' if nvidia-smi shows CUDA version 12"
 
@@ -20,12 +25,31 @@ class Gpu(NamedTuple):
 
 
 def import_cupy() -> Any:
+    """CuPy fails without a cache that it can write, unless it is told to keep its kernels in memory."""
+    folder = cache_folder("cupy", variable="CUPY_CACHE_DIR")
+    if unwritable := _write_error(folder):
+        os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR="/")  # which must exist, though it is not used
+    else:
+        os.environ.update(CUPY_CACHE_DIR=str(folder))
     try:
-        return importlib.import_module("cupy")
+        cupy = importlib.import_module("cupy")
     except ImportError as error:
         raise DeviceUnavailable(f"CuPy cannot be imported ({str(error).strip()}). Run {INSTALL}.") from None
     except OSError as error:
-        raise DeviceUnavailable(f"CuPy has no cache ({error}). Set CUPY_CACHE_DIR to a writable folder.") from None
+        raise DeviceUnavailable(f"CuPy cannot be imported ({error}).") from None
+    if unwritable:
+        warn_uncached(folder, unwritable)
+    return cupy
+
+
+def _write_error(folder: Path) -> OSError | None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_LARGE_KERNEL_BYTES))
+    except OSError as error:
+        return error
+    return None
 
 
 def first_gpu(cupy: Any) -> int:
