@@ -250,8 +250,9 @@ class Backend(Hashable, Protocol):
             total  += Σ out, before it is rounded
             picked  = the label's logit, in rows whose label lies in the tile
 
-        While a row's peak is −∞ its `out` is 0, and NaN or +∞ makes its total NaN. All arrays are contiguous and
-        real, but that `total` is float64, `labels` are int64, and `out` has a `factor_type`. It may be `logits`.
+        While a row's peak is −∞ its `out` is 0. NaN or +∞ makes its total NaN, and NaN its peak too, for good.
+        All arrays are contiguous and real, but that `total` is float64, `labels` are int64, and `out` has a
+        `factor_type`. It may be `logits`.
         """
 
     def softmax_gradient(

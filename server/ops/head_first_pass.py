@@ -2,7 +2,7 @@
 
 Each span of classes is folded into a state for each row, and the spans' states merge exactly:
 
-    peak    max z                       mass     Σ dense                moment  Σ exp(z − peak)·(z − peak)
+    peak    max z, or NaN               mass     Σ dense                moment  Σ exp(z − peak)·(z − peak)
     total   Σ exp(z − peak)             spread   Σ dense·(z − peak)     argmax  where the peak is
     picked  the label's z, or 0         pull     Σ dense·z′·matrix      sums    Σ exp(z − peak)·z′·matrix
 
@@ -103,11 +103,12 @@ def fold_span(
         if "moment" in state:
             state["moment"] += weighted(xp, total_before, drop)
             state["moment"] *= xp.exp(before - shift)
-            state["moment"] += _sum_of_products(xp, xp.exp(shifted), shifted, may_be_infinite=True)
+            state["moment"] += weighted(xp, xp.exp(shifted), shifted).sum(axis=1)
         if (dense := head.dense_part(tile, weight, probabilities)) is not None:
             state["spread"] += weighted(xp, state["mass"], drop)
             state["mass"] += dense.sum(axis=1, dtype=np.float64)
-            state["spread"] += _sum_of_products(xp, dense, shifted, may_be_infinite=bias is not None)
+            has_zeros = weight is not None or probabilities is not None
+            state["spread"] += (weighted(xp, dense, shifted) if has_zeros else dense * shifted).sum(axis=1)
             if "pull" in state:
                 dense = head.as_factor(dense if tile.slope is None else dense * tile.slope)
                 pull = xp.empty((len(dense), matrix.shape[1]), logits.dtype)
@@ -120,11 +121,6 @@ def _track_argmax(xp: Any, so_far: DeviceArray, logits: DeviceArray, first: int,
     has_nan = is_nan.any(axis=1)
     best = xp.where(has_nan, ~(xp.argmax(is_nan, axis=1) + first), xp.argmax(logits, axis=1) + first)
     so_far[...] = xp.where((so_far >= 0) & (has_nan | has_risen), best, so_far)
-
-
-def _sum_of_products(xp: Any, weights: DeviceArray, shifted: DeviceArray, *, may_be_infinite: bool) -> DeviceArray:
-    products = weighted(xp, weights, shifted) if may_be_infinite else weights * shifted
-    return products.sum(axis=1)
 
 
 def hidden_gradient(

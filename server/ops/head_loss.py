@@ -111,8 +111,8 @@ class HeadLoss:
 
     def _deliver_outputs(self, state: Arrays, peak: Array, log_total: Array) -> float | None:
         """Returns the sum of the losses, if they are wanted reduced."""
-        lse = peak + log_total
-        self._deliver("lse", np.where(peak == np.inf, np.inf, lse))
+        lse = np.where(peak == np.inf, np.inf, peak + log_total)
+        self._deliver("lse", lse)
         self._deliver("normalizer", lse)
         if "argmax" in state:
             self._deliver("argmax", np.maximum(state["argmax"], ~state["argmax"]))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from . import tiles
 from .compiler import kernel
 from .elementary import exp
-from .lanes import WIDTH, cast, first, load_before, maximum, store_before
+from .lanes import WIDTH, cast, first, load_before, maximum, some, store_before, where
 
 
 def _terms_signature(real: Any) -> Any:
@@ -36,11 +36,14 @@ def _softmax_terms(
         source, target = tiles.elements_of(logits[row]), tiles.elements_of(out[row])
         if first_class <= labels[row] < first_class + classes:
             picked[row] = source[labels[row] - first_class]
-        highest = cast(peak[row], source)
+        highest = nans = cast(peak[row], source)
         for at in range(0, classes, WIDTH):
-            highest = maximum(load_before(source, at, classes), highest)
+            logit = load_before(source, at, classes)
+            highest, nans = maximum(logit, highest), where(logit != logit, logit, nans)
         highest = tiles.maximum_across(highest, run)
-        if first(highest) > peak[row]:
+        if some(nans != nans):
+            peak[row] = np.nan
+        elif first(highest) > peak[row]:
             shrink = first(exp(peak[row] - highest))
             peak[row] = first(highest)
             total[row] *= shrink

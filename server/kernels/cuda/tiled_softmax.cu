@@ -33,12 +33,13 @@ __global__ void __launch_bounds__(512, 1) softmax_terms(const __grid_constant__ 
     args.picked[row] = args.logits[start + args.labels[row] - args.first];
   }
   const Real old_peak = exists ? args.peak[row] : 0;
+  auto larger = [](Real a, Real b) { return a > b || a != a ? a : b; };  // unlike fmax, it keeps NaN
   Real peak = old_peak;
   for_each_run([&](int, Run<Real, N> logits) {
 #pragma unroll
-    for (int k = 0; k < N; k++) peak = fmax(peak, logits[k]);
+    for (int k = 0; k < N; k++) peak = larger(peak, logits[k]);
   });
-  peak = team.reduce(peak, -infinity<Real>(), [](Real a, Real b) { return fmax(a, b); });
+  peak = team.reduce(peak, -infinity<Real>(), larger);
 
   const Real shift = peak == -infinity<Real>() ? 0 : peak;
   double added = 0;

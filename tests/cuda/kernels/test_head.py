@@ -76,6 +76,14 @@ def test_a_tile_joins_the_running_softmax(backend, rng, tile, factor, real):
     assert_close(after.sums, sums * shrink[:, None])
 
 
+def test_nan_outranks_infinity_as_the_peak_in_any_thread_and_tile(backend):
+    logits = np.zeros((5, 4100), "float32")
+    logits[:, [0, 777]] = [inf, nan], [nan, inf], [0, inf], [0, nan], [0, inf]
+    state = {"peak": np.float32([0, 0, nan, inf, 0]), "total": np.ones(5), "picked": np.zeros(5, "float32")}
+    after = call(backend, "softmax_terms", 0, logits=logits, labels=np.full(5, -100), over="logits", **state)
+    assert_array_equal(after.peak, [nan, nan, nan, nan, inf])
+
+
 def test_rows_that_are_not_finite_stay_apart(backend):
     logits = np.array([[-inf, -inf], [-inf, nan], [0, nan], [0, inf], [-inf, 1e8]], "float32")
     state = {"peak": np.full(5, -inf, "float32"), "total": np.zeros(5), "picked": np.zeros(5, "float32")}
