@@ -1,5 +1,7 @@
 """The exception tree, and its only translation to and from gRPC status."""
 
+from collections.abc import Iterator
+from types import TracebackType
 from typing import ClassVar, Self
 
 import grpc
@@ -24,11 +26,26 @@ class LossdError(Exception):
     """Finds the call in the server's log. None if the call did not get that far."""
 
     def identified(self, request_id: str | None) -> Self:
-        """With the id, which a traceback then shows."""
+        """With the id, which a traceback then shows as its innermost frame."""
         if request_id:
             self.request_id = request_id
-            self.add_note(f"request id: {request_id}")
+            self.__traceback__ = _traceback_in(f"<lossd request id: {request_id}>")
         return self
+
+    def __setstate__(self, state: dict[str, object] | None) -> None:
+        """Copying and pickling drop the traceback."""
+        super().__setstate__(state)
+        self.identified(self.request_id)
+
+
+def _traceback_in(file: str) -> TracebackType:
+    """One made-up frame. A note would stand below the message, and a `__cause__` would hide the error's context."""
+
+    def call() -> Iterator[None]:  # a generator's frame does not keep its caller's alive
+        yield
+
+    call.__code__ = call.__code__.replace(co_filename=file, co_firstlineno=1)
+    return TracebackType(None, call().gi_frame, 0, 1)  # type: ignore[attr-defined]
 
 
 class InvalidArgument(LossdError, ValueError):

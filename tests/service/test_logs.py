@@ -9,7 +9,7 @@ from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 from support.gates import ROWS_THAT_FAIL_TO_PLAN, ROWS_THAT_FAIL_TO_RUN, GatedServer
 from support.problems import SMALL, assert_works, problem
-from support.servers import eventually
+from support.servers import eventually, running_python
 from support.wire import call_frame, open_channel, raw_stream, tensor
 
 from lossd.client import connect
@@ -36,7 +36,24 @@ def test_an_error_carries_the_id_of_its_line_in_the_log(server, client):
         [line] = server.events(request_id=error.request_id)
         assert (line["rpc"], line["level"], line["code"], line["error"]) == (rpc, level, error.reason, str(error))
         assert line["peer"].startswith("ipv4:127.0.0.1:")
-        assert error.request_id in "".join(traceback.format_exception(error))
+        assert "".join(traceback.format_exception(error)).count(error.request_id) == 1
+        assert traceback.format_exception(error)[-1].endswith(f": {error}\n")
+
+
+def test_a_scripts_traceback_ends_with_the_cause_and_keeps_its_context(server):
+    script = """
+        from lossd.client import connect
+        with connect(sys.argv[1]) as client:
+            try:
+                1 / 0
+            finally:
+                client.cross_entropy([[0.0, 1.0]], [7654321])
+    """
+    with running_python(script, server.address) as process:
+        _, errors = process.communicate(timeout=90)
+    [line] = server.events(request_id=re.search(r"request id: ([\w-]+)", errors)[1])
+    assert errors.splitlines()[-1] == f"lossd.protos.errors.InvalidArgument: {line['error']}"
+    assert "ZeroDivisionError" in errors
 
 
 def test_the_error_of_a_fault_leads_to_its_traceback(server, client):
