@@ -1,6 +1,7 @@
 """Addresses as users write them: HOST:PORT or unix:PATH."""
 
 import ipaddress
+import os
 from pathlib import Path
 from urllib.parse import quote
 
@@ -8,8 +9,11 @@ CALLER = "lossd-caller"  # the metadata in which a client names itself
 
 
 def unix_path(address: str) -> Path | None:
+    """`~` is the home folder, as in a shell, which does not expand it after a colon."""
     scheme, _, path = address.strip().partition(":")
-    return Path(path.removeprefix("//")).absolute() if scheme.lower() == "unix" else None
+    if scheme.lower() != "unix":
+        return None
+    return Path(os.path.expanduser(path.removeprefix("//"))).absolute()  # noqa: PTH111  # pathlib's may raise
 
 
 def host_and_port(address: str) -> tuple[str, int] | None:
