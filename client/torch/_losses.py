@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...protos.errors import InvalidArgument
 from .._calls import Names
+from .._checks import checked_flag
 from .._client import Client
 from .._headers import names
 from ._autograd import eager
@@ -43,7 +44,7 @@ def cross_entropy(
     With `outputs`, any of "total_weight", "lse", "argmax" and "entropy", it gives a tuple of the loss and those.
     """
     inputs, options = _request("cross_entropy", input, target, weight, sample_weight, denominator, axis)
-    reduction = _reduction(size_average, reduce, reduction)
+    reduction = chosen_reduction(size_average, reduce, reduction)
     options |= {
         "reduction": reduction,
         "ignore_index": ignore_index,
@@ -121,7 +122,7 @@ def nll_loss(
     With `outputs="total_weight"` it gives a tuple of the loss and that.
     """
     inputs, options = _request("nll_loss", input, target, weight, sample_weight, denominator, axis)
-    options |= {"reduction": _reduction(size_average, reduce, reduction), "ignore_index": ignore_index}
+    options |= {"reduction": chosen_reduction(size_average, reduce, reduction), "ignore_index": ignore_index}
     rule = Plain if isinstance(weight, Parameter) else NegativeLogLikelihood  # which needs the weights at hand
     return rule("nll_loss", options, client, timeout, names(outputs)).apply(inputs, _loss_type(inputs))
 
@@ -194,9 +195,12 @@ def _classes_last(input: Tensor, labels: Tensor, axis: int | None) -> Tensor | N
     return moved if moved.is_contiguous() and moved.shape[:-1] == labels.shape else None
 
 
-def _reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
+    """PyTorch's deprecated flags outrank `reduction`. It would take a misplaced "sum" for True, and so for the mean."""
     if size_average is None and reduce is None:
         return reduction
+    size_average = size_average is None or checked_flag("size_average", size_average)
+    reduce = reduce is None or checked_flag("reduce", reduce)
     return torch.nn.NLLLoss(size_average=size_average, reduce=reduce).reduction  # which warns as PyTorch does
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._client import Client
-from ._losses import cross_entropy, nll_loss
+from ._losses import chosen_reduction, cross_entropy, nll_loss
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,8 @@ class CrossEntropyLoss(_WithClient, torch.nn.CrossEntropyLoss):
         client: Client | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        reduction = chosen_reduction(size_average, reduce, reduction)
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing)
         self.client, self.options = client, options
 
     def forward(self, input: Tensor, target: Tensor, **options: Any) -> Any:
@@ -75,7 +76,8 @@ class NLLLoss(_WithClient, torch.nn.NLLLoss):
         client: Client | None = None,
         **options: Any,
     ) -> None:
-        super().__init__(weight, size_average, ignore_index, reduce, reduction)
+        reduction = chosen_reduction(size_average, reduce, reduction)
+        super().__init__(weight, ignore_index=ignore_index, reduction=reduction)
         self.client, self.options = client, options
 
     def forward(self, input: Tensor, target: Tensor, **options: Any) -> Any:

@@ -68,6 +68,13 @@ def test_the_legacy_arguments_work_and_warn(client, name, options):
     assert_close(*losses)
 
 
+@pytest.mark.parametrize("name", ["cross_entropy", "nll_loss", "CrossEntropyLoss", "NLLLoss"])
+@pytest.mark.parametrize("flag", ["size_average", "reduce"])
+def test_a_text_is_no_legacy_flag(client, name, flag):
+    with pytest.raises(InvalidArgument, match=f"{flag} must be True or False; got 'false'"):
+        getattr(remote, name)(*labelled() if name.islower() else (), client=client, **{flag: "false"})
+
+
 @pytest.mark.parametrize(
     ("name", "extras"), [("nll_loss", {}), ("cross_entropy", {"z_loss": 0.1, "softcap": 3, "logit_scale": 0.7})]
 )
