@@ -2,20 +2,22 @@
 
 Python runs a handler between any two bytecodes. One that raises there leaves locks held, gRPC's and `threading`'s among
 them, and one that calls the client waits for a lock that its own thread holds. So inside `uninterrupted()` signals are
-only recorded, and their handlers run in `wait`, in `sleep`, or when the outermost block ends.
+only recorded, and their handlers run in `wait`, `receive` and `sleep`, or when the outermost block ends.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at several microseconds a call
 import functools
 import math
 import os
+import queue
 import signal
 import threading
 import time
 from collections.abc import Callable
 from types import FrameType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
+Item = TypeVar("Item")
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
 # PyTorch's DataLoader has a handler for SIGCHLD, which raises if a worker has died.
@@ -32,7 +34,7 @@ class _Signal(NamedTuple):
 
 
 class _Deferral:
-    """The state of an outermost block. Handlers can run in each of its methods, hence all the `finally` clauses."""
+    """The state of an outermost block. Outside one its proxies pass signals on, so one left behind does no harm."""
 
     def __init__(self) -> None:
         self.grace = 0.0
@@ -46,13 +48,9 @@ class _Deferral:
                 _signal.signal(number, proxy)
 
     def uninstall(self) -> None:
-        try:
-            for number, proxy in self._proxies.items():
-                if _signal.getsignal(number) is proxy:  # or the program has set another since
-                    _signal.signal(number, proxy.args[0])
-        except BaseException:
-            self.uninstall()
-            raise
+        for number, proxy in self._proxies.items():
+            if _signal.getsignal(number) is proxy:  # or the program has set another since
+                _signal.signal(number, proxy.args[0])
 
     def is_due(self) -> bool:
         """A second signal cuts the grace short, but not SIGCHLD: the same Ctrl-C may have ended a child."""
@@ -69,7 +67,7 @@ class _Deferral:
                 self.run_handlers()
 
 
-# Handlers never run between the assignments of this and the start or end of a `try`, as no call or loop lies there.
+# Python runs handlers only at calls and loops, so none lands between an assignment to this and the `try` that guards it.
 _active: _Deferral | None = None
 
 
@@ -86,7 +84,7 @@ def on_main_thread() -> bool:
 
 
 class uninterrupted:  # noqa: N801  # a class, since handlers could land in the frames of a generator's wrapper
-    """A block in which signal handlers run only at a `wait` or `sleep`. Blocks may nest.
+    """A block in which signal handlers run only in `wait`, `receive` and `sleep`. Blocks may nest.
 
     With `grace`, those too keep a signal back, until it has waited that many seconds or a second one comes.
     """
@@ -124,11 +122,14 @@ class uninterrupted:  # noqa: N801  # a class, since handlers could land in the 
         try:
             _active = None
             deferral.uninstall()
+        except BaseException:  # from a handler, half way through
+            deferral.uninstall()
+            raise
         finally:
             deferral.run_handlers()
 
 
-def run_due_handlers() -> None:
+def _run_due_handlers() -> None:
     """The caller must hold no lock. They run as outside any block, so they may call the client and be interrupted."""
     global _active
     if (deferral := _active) and deferral.pending and on_main_thread() and deferral.is_due():
@@ -140,20 +141,33 @@ def run_due_handlers() -> None:
             deferral.install()  # a handler may have set another
 
 
+def _longest_poll() -> float:
+    return _POLL_SECONDS if _active and on_main_thread() else threading.TIMEOUT_MAX / 2
+
+
 def wait(poll: Callable[[float], object], seconds: float = math.inf) -> bool:
     """Wait for something for up to `seconds`, run handlers meanwhile, and tell whether it came.
 
     `poll(timeout)` waits for it at most that long, and is true once it has come, as `threading.Event.wait` is.
     """
-    ends = time.monotonic() + seconds
-    longest = _POLL_SECONDS if _active and on_main_thread() else threading.TIMEOUT_MAX / 2
+    ends, longest = time.monotonic() + seconds, _longest_poll()
     while True:
-        run_due_handlers()
+        _run_due_handlers()
         left = ends - time.monotonic()
-        if poll(max(min(left, longest), 0)):
+        if poll(max(0, min(left, longest))):
             return True
-        if left <= longest:
+        if not left > longest:
             return False
+
+
+def receive(items: queue.SimpleQueue[Item]) -> Item:
+    """`items.get()`, running handlers meanwhile."""
+    while True:
+        _run_due_handlers()
+        try:
+            return items.get(timeout=_longest_poll())
+        except queue.Empty:
+            continue
 
 
 def sleep(seconds: float) -> None:
