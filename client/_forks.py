@@ -13,9 +13,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from ..protos.errors import LossdError
+from ..protos.errors import LossdError, Overloaded
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.001
+_GATE_SECONDS = 0.01
+
+
+class ForkUnderWay(Overloaded):
+    """Nothing was sent, so the call is tried again as for a full server. Callers never see it."""
 
 
 class StreamOwner(Protocol):
@@ -48,9 +53,13 @@ class OpenRpc:
 
 @contextlib.contextmanager
 def between_forks() -> Iterator[None]:
-    """The block starts after any fork that is under way, and counts as an open RPC for the next."""
-    with _gate:
+    """The block counts as an open RPC. During a fork this raises, since to wait could outlast a deadline."""
+    if not _gate.acquire(timeout=_GATE_SECONDS):
+        raise ForkUnderWay("the process is forking.")
+    try:
         rpc = OpenRpc()
+    finally:
+        _gate.release()
     with contextlib.closing(rpc):
         yield
 

@@ -4,9 +4,11 @@ import random
 import time
 
 from ..protos.errors import LossdError, Overloaded, Unavailable
+from ._forks import ForkUnderWay
 from ._route import Route
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.005, 0.5
+_FORK_PAUSE_SECONDS = 0.01
 _SECONDS_BETWEEN_OUTAGES = 2.0  # an attempt that lasted longer than this had found a server
 
 _WARMING_UP = "backend unhealthy"  # gRPC's words when the only replicas that answer are NOT_SERVING
@@ -25,13 +27,16 @@ class Retries:
 
     def pause_after(self, error: LossdError) -> float | None:
         """The seconds until the next attempt, or None if the error is final."""
+        if isinstance(error, ForkUnderWay):
+            return _FORK_PAUSE_SECONDS
         if not isinstance(error, Overloaded | Unavailable):
             return None
         now = time.monotonic()
-        if not self._in_outage() or _WARMING_UP in str(error):
+        has_tried_all = self._failed > self._route.resolved_since()
+        if not has_tried_all or not self._in_outage() or _WARMING_UP in str(error):
             self._outage_began = now
         self._last, self._failed = error, now
-        if isinstance(error, Unavailable) and now - self._outage_began >= self._route.patience():
+        if isinstance(error, Unavailable) and has_tried_all and now - self._outage_began >= self._route.patience():
             return None
         pause, self._backoff = self._backoff, min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
         return pause * _jitter.uniform(0.5, 1.5)

@@ -1,17 +1,21 @@
 """Where a client's calls go, and gRPC's channels to there."""
 
-import contextlib
+import functools
 import ipaddress
 import json
+import math
 import re
+import time
 from collections.abc import Sequence
 
 import grpc
 
 from ..protos.addresses import grpc_target, host_and_port, is_local, unix_path
-from ..protos.errors import InvalidArgument, LossdError, Unavailable, from_rpc, quoted
+from ..protos.errors import DeadlineExceeded, InvalidArgument, LossdError, Unavailable, from_rpc, quoted
 from ..protos.lookup import look_up, servers_behind
 from ._credentials import Credentials
+from ._resolver import Resolver
+from ._signals import uninterrupted, wait
 
 _GRPC_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
@@ -33,6 +37,9 @@ _BALANCING = json.dumps({"loadBalancingConfig": [{"round_robin": {}}], "healthCh
 
 # A server that has answered is probably restarting. With one that never has, the address is probably wrong.
 _PATIENCE_SECONDS, _FIRST_PATIENCE_SECONDS = 30.0, 1.0
+
+# Between look-ups of a name in a list, and of one that must stand for one server.
+_REPLICA_REFRESH_SECONDS, _SERVER_REFRESH_SECONDS = 30.0, 5.0
 
 
 def split_addresses(given: object) -> list[str]:
@@ -70,7 +77,18 @@ class Route:
         self.name = ",".join(addresses)
         self.reached = False
         self._is_one_server = len(addresses) == 1 and _needs_no_dns(addresses[0])
-        self._balances = not self._is_one_server  # even a name with one address, since it may gain more
+        self._numeric_replicas: set[tuple[str, int]] = set()
+        self._named_replicas: list[tuple[Resolver, int]] = []
+        self._servers: Resolver | None = None  # behind the only address, if that is a name
+        for host, port in filter(None, map(host_and_port, addresses)):
+            if len(addresses) == 1:
+                if not self._is_one_server and "/" not in host:
+                    self._servers = Resolver(functools.partial(servers_behind, host, port), _SERVER_REFRESH_SECONDS)
+            elif _is_numeric(host):
+                self._numeric_replicas.add((host, port))
+            else:
+                resolver = Resolver(functools.partial(look_up, host, port), _REPLICA_REFRESH_SECONDS)
+                self._named_replicas.append((resolver, port))
 
     def patience(self) -> float:
         """The seconds for which a call goes on trying while no server can be reached."""
@@ -78,23 +96,42 @@ class Route:
             return self._patience
         return _PATIENCE_SECONDS if self.reached else _FIRST_PATIENCE_SECONDS
 
-    def check_one_server(self) -> None:
-        """For calls that change what a server holds. A name is looked up until it is found to have one address."""
+    def resolved_since(self) -> float:
+        """When the last name in the list got its first answer: infinity until then."""
+        return max((resolver.first_ended for resolver, _ in self._named_replicas), default=-math.inf)
+
+    def check_one_server(self, timeout: float = math.inf) -> float:
+        """For calls that change what a server holds. Returns what is left of `timeout`.
+
+        It waits for a look-up only until the name first has an address. Later ones run in the background.
+        """
         if self._is_one_server:
-            return
+            return timeout
         refusal = f"parameters are put and trained on one server, but the client has {self.name}"
-        if len(self.addresses) > 1 or "/" in self.name or not (parts := host_and_port(self.name)):
+        if not (servers := self._servers):
             raise InvalidArgument(f"{refusal}. Connect to one HOST:PORT.")
-        with contextlib.suppress(OSError):  # the call then fails or waits, as any other does
-            if len(found := servers_behind(*parts)) > 1:
-                raise InvalidArgument(f"{refusal}, which stands for {', '.join(found)}. Connect to one of them.")
-            self._is_one_server = True
+        with uninterrupted():
+            if servers.addresses:
+                servers.refresh()
+            else:  # if it finds none, the call fails or waits as any other does
+                began = time.monotonic()
+                if not wait(servers.start().wait, timeout):
+                    raise DeadlineExceeded(f"the name in {self.name} was not resolved within {timeout:g} s.")
+                timeout = round(timeout - (time.monotonic() - began), 3)
+        if len(found := servers.addresses) > 1:
+            raise InvalidArgument(f"{refusal}, which stands for {', '.join(found)}. Connect to one of them.")
+        return timeout
 
     def target(self) -> str | None:
-        """gRPC takes one name or a list of numeric addresses, so the names in a list are looked up here."""
+        """gRPC takes one name or a list of numeric addresses, so this has the replicas whose addresses are known."""
         if len(self.addresses) == 1:
             return grpc_target(self.addresses[0])
-        found = sorted({each for address in self.addresses for each in _look_up(address)})
+        known = set(self._numeric_replicas)
+        for resolver, port in self._named_replicas:
+            resolver.refresh()
+            if not resolver.has_failed:  # or the replica is down
+                known.update((host, port) for host in resolver.addresses)
+        found = sorted(known)
         if not found:
             return None
         if not any(":" in host for host, _ in found):
@@ -103,7 +140,7 @@ class Route:
 
     def open(self, target: str, certificates: grpc.ChannelCredentials | None) -> grpc.Channel:
         options: list[tuple[str, int | str]] = list(_GRPC_OPTIONS)
-        if self._balances:
+        if not self._is_one_server:  # even a name with one address, since it may gain more
             options.append(("grpc.service_config", _BALANCING))
         if (tls := self.credentials.tls) and (tls.server_name or len(self.addresses) > 1):
             options.append(("grpc.default_authority", tls.server_name or self.addresses[0]))
@@ -127,18 +164,12 @@ class Route:
 
 
 def _needs_no_dns(address: str) -> bool:
-    if is_local(address):
-        return True
+    return is_local(address) or _is_numeric(address.rpartition(":")[0].strip("[]"))
+
+
+def _is_numeric(host: str) -> bool:
     try:
-        ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+        ipaddress.ip_address(host)
     except ValueError:
         return False
     return True
-
-
-def _look_up(address: str) -> list[tuple[str, int]]:
-    """A name that has no address is a replica that is down."""
-    with contextlib.suppress(OSError):
-        if parts := host_and_port(address):
-            return [(host, parts[1]) for host in look_up(*parts)]
-    return []

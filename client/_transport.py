@@ -22,7 +22,6 @@ from ._stream import Stream
 from ._timers import later
 
 _SESSION_RETRY_SECONDS = 1.0
-_LOOK_UP_SECONDS = 30.0
 
 
 class Pending(Protocol):
@@ -44,13 +43,16 @@ class Transport:
         self._path = unix_path(route.addresses[0])
         self._channels: list[grpc.Channel] = []
         self._stubs: dict[tuple[object, bool], Any] = {}
-        self._target, self._next_look_up = "", 0.0
+        # Also those that newer ones have replaced, while an RPC holds their stub.
+        self._channels_in_use: weakref.WeakKeyDictionary[Any, grpc.Channel] = weakref.WeakKeyDictionary()
+        self._target = ""
         self._opened_with: object = None
         self._streams: list[Stream | None] = [None, None]
         self.pool = Pool(private_block, later)
         self.ids = itertools.count(1)
 
-        self._lock, self._session_lock = threading.Lock(), threading.Lock()
+        self._lock = threading.Lock()  # of the pending calls. Deadlines need it, so nothing blocks under it
+        self._channel_lock, self._session_lock = threading.Lock(), threading.Lock()
         self._session: Session | None = None
         self._next_session = 0.0
         self._pending: set[Pending] = set()
@@ -62,7 +64,7 @@ class Transport:
         stream = self._streams[large]
         if stream is not None and not stream.is_retired():
             return stream
-        with between_forks(), self._lock:
+        with between_forks(), self._channel_lock:
             self.check_open()
             stream = self._streams[large]
             if stream is None or stream.is_retired():
@@ -73,11 +75,12 @@ class Transport:
         self._streams = [None, None]
 
     def stub(self, kind: Callable[[grpc.Channel], Any], *, large: bool) -> Any:
-        with self._lock:
+        with self._channel_lock:
             self.check_open()
             channel = self._channel(large)
             if (kind, large) not in self._stubs:
-                self._stubs[kind, large] = kind(channel)
+                self._stubs[kind, large] = stub = kind(channel)
+                self._channels_in_use[stub] = channel
             return self._stubs[kind, large]
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
@@ -86,27 +89,21 @@ class Transport:
 
     def _channel(self, large: bool) -> grpc.Channel:
         """A channel keeps its target and certificates, so others need a new one. The old one ends with its RPCs."""
+        self._target = self.route.target() or self._target
         if not self._target:
-            self._look_up()
-        elif len(self.route.addresses) > 1 and time.monotonic() > self._next_look_up:
-            self._next_look_up = math.inf
-            threading.Thread(target=self._look_up, name="lossd-resolver", daemon=True).start()
-        if not self._target:
-            raise Unavailable(f"cannot reach lossd at {self.address}: none of the names has an address.")
+            raise Unavailable(f"cannot reach lossd at {self.address}: none of the names has resolved to an address.")
         wanted = self._target, self.route.credentials.for_channels()
         if wanted != self._opened_with:
             self._channels, self._stubs, self._opened_with = [self.route.open(*wanted) for _ in range(2)], {}, wanted
         return self._channels[large]
 
-    def _look_up(self) -> None:
-        self._target = self.route.target() or self._target
-        self._next_look_up = time.monotonic() + _LOOK_UP_SECONDS
-
     def session(self, seconds_left: float, *, verify: bool) -> Session | None:
         """None where there is no shared memory. Without `verify` its server may have gone."""
         if self._path is None or (self._session and not verify) or seconds_left <= 0:
             return self._session
-        with self._session_lock:
+        if not self._session_lock.acquire(timeout=min(seconds_left, threading.TIMEOUT_MAX)):
+            return self._session
+        try:
             if (session := self._session) and not session.is_open():
                 self._session = None
             if self._session is None and not self._closed and time.monotonic() > self._next_session:
@@ -115,10 +112,12 @@ class Transport:
                 except OSError:
                     self._next_session = time.monotonic() + _SESSION_RETRY_SECONDS
             return self._session
+        finally:
+            self._session_lock.release()
 
     def check_open(self) -> None:
         if self._closed:
-            raise Cancelled("the client is closed.")
+            raise Cancelled("the client is closed.") from None
 
     def watch(self, call: Pending) -> None:
         """Expire the call at its deadline, unless it is forgotten first."""
@@ -149,15 +148,17 @@ class Transport:
             self._alarm = math.inf
             self._set_alarm(min((call.deadline for call in self._pending if call.deadline > now), default=math.inf))
         for call in expired:
-            call.expire()
+            later(0, call.expire)  # each by itself, since it runs a future's callbacks
 
     def close(self) -> None:
         with self._lock:
             self._closed, pending = True, list(self._pending)
-            self.leave_streams()
         for call in pending:
             call.fail(Cancelled("the client was closed during the call."))
-        for channel in self._channels:
+        with self._channel_lock:
+            self.leave_streams()
+            channels = {*self._channels, *self._channels_in_use.values()}
+        for channel in channels:
             channel.close()
         session, self._session = self._session, None
         if session:

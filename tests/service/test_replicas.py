@@ -1,10 +1,11 @@
 import contextlib
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.dns import name_server
+from support.dns import name_server, slow_name
 from support.gates import GatedServer
 from support.problems import LARGE, SMALL, assert_solves, assert_works, problem
 from support.servers import Server, eventually, free_address, run_python
@@ -120,6 +121,40 @@ def test_a_call_gives_up_at_its_deadline_or_at_the_end_of_its_patience():
                 call()
     with connect(nobody, patience=0.1) as client, pytest.raises(Unavailable, match=r"^cannot reach"):
         client.cross_entropy(*problem(*SMALL))
+
+
+def test_a_name_that_resolves_slowly_holds_up_no_other_replica(tcp_server):
+    began = time.monotonic()
+    with slow_name("slow.test", []), connect(["slow.test:1", tcp_server.address]) as client:
+        assert_works(client)
+    assert time.monotonic() - began < 5
+
+
+def test_a_call_waits_for_a_slow_name_until_its_deadline_whatever_its_patience(tcp_server):
+    addresses = [tcp_server.address.replace("127.0.0.1", "slow.test"), free_address()]
+    with slow_name("slow.test", ["127.0.0.1"]) as answering, connect(addresses, patience=0) as client:
+        patient = client.futures.list_ops()
+        with pytest.raises(Unavailable, match=r"after trying for 0\.3 s"):
+            client.list_ops(timeout=0.3)
+        answering.set()
+        assert patient.result(30)
+
+
+def test_training_is_refused_once_a_name_has_gained_an_address(tcp_server, monkeypatch):
+    def is_refused():
+        try:
+            client.delete("nothing")
+        except InvalidArgument as error:
+            return "127.0.0.2" in str(error)
+        return False
+
+    monkeypatch.setattr("lossd.client._route.is_local", lambda address: False)  # so localhost is a name like any other
+    name, hosts = tcp_server.address.replace("127.0.0.1", "localhost"), ["127.0.0.1"]
+    with slow_name("localhost", hosts) as answering, connect(name) as client:
+        answering.set()
+        assert not is_refused()
+        hosts.append("127.0.0.2")
+        eventually(is_refused, 15)
 
 
 def test_a_forked_child_uses_its_parents_replicas(tcp_server):

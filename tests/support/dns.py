@@ -1,10 +1,11 @@
-"""A DNS server on loopback that gives every name the addresses that a test chooses."""
+"""Names with the addresses that a test chooses, for gRPC's resolver and for Python's."""
 
 import contextlib
 import socket
 import socketserver
 import struct
 import threading
+from unittest import mock
 
 _HEADER, _RECORD = struct.Struct("!2s5H"), struct.Struct("!3HIH4s")
 _ANSWER, _NAME_OF_THE_QUESTION, _A, _INTERNET = 0x8580, 0xC00C, 1, 1
@@ -29,3 +30,21 @@ def name_server(hosts):
             yield f"dns://127.0.0.1:{server.server_address[1]}/"
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def slow_name(name, hosts):
+    """Python's look-ups of `name` give `hosts`, but wait while the event that this yields is clear."""
+
+    def getaddrinfo(host, port, **options):
+        if host != name:
+            return original(host, port, **options)
+        answering.wait(10)
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (each, port)) for each in hosts]
+
+    original, answering = socket.getaddrinfo, threading.Event()
+    with mock.patch("socket.getaddrinfo", getaddrinfo):
+        try:
+            yield answering
+        finally:
+            answering.set()
