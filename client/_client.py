@@ -25,6 +25,7 @@ from ._link import Link
 from ._private import PrivateServer
 from ._results import Results
 from ._route import Route, split_addresses
+from ._signals import receive, uninterrupted
 from ._timers import DeliveryThread
 from ._training import TrainingCalls
 
@@ -91,13 +92,14 @@ class _Blocking(TrainingCalls):
             )
         header, arrays = request()
         outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-        exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), outcomes.put)
-        try:
-            exchange.start(arrays, copy=False)
-            outcome = outcomes.get()
-        except BaseException:  # such as KeyboardInterrupt
-            exchange.fail(Cancelled("the caller was interrupted."))
-            raise
+        with uninterrupted():
+            exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), outcomes.put)
+            try:
+                exchange.start(arrays, copy=False)
+                outcome = receive(outcomes)
+            except BaseException:  # such as KeyboardInterrupt
+                exchange.fail(Cancelled("the caller was interrupted."))
+                raise
         if isinstance(outcome, LossdError):
             raise outcome
         return outcome
@@ -148,11 +150,12 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
         future: CallFuture[Results[Array]] = CallFuture()
         try:
             header, arrays = request()
-            exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), future.settle)
-            exchange.start(arrays, copy=True)
+            with uninterrupted():
+                exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), future.settle)
+                exchange.start(arrays, copy=True)
+                future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
         except LossdError as error:
             return failed(error)
-        future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
         return future
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
@@ -172,7 +175,8 @@ class Client(_Blocking):
 
     def close(self) -> None:
         """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""
-        self._link.close()
+        with uninterrupted():
+            self._link.close()
 
     def __repr__(self) -> str:
         return f"<client of lossd at {self.address}, run {self.run!r}>"

@@ -13,13 +13,16 @@ from ..protos.errors import InvalidArgument
 from ._arrays import as_array
 from ._future import CallFuture, failed
 from ._handles import Handle
+from ._signals import uninterrupted, wait
 from ._timers import DeliveryThread
 
 Result = TypeVar("Result")
 
 
 class _Errand(threading.Thread):
-    pass
+    def has_ended(self, timeout: float) -> bool:
+        self.join(timeout)
+        return not self.is_alive()
 
 
 _last: weakref.WeakKeyDictionary[Handle, _Errand] = weakref.WeakKeyDictionary()
@@ -34,9 +37,8 @@ def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: An
     future: CallFuture[Result] = CallFuture()
     future.set_running_or_notify_cancel()
     handles = list(_trainable([arguments, keywords]))
-    earlier = [_last[handle] for handle in handles if handle in _last]
 
-    def run() -> None:
+    def run(earlier: list[_Errand]) -> None:
         for errand in earlier:
             errand.join()
         try:
@@ -44,9 +46,11 @@ def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: An
         except Exception as error:
             future.set_exception(error)
 
-    errand = _Errand(target=run, name="lossd-call", daemon=True)
-    errand.start()
-    _last.update(dict.fromkeys(handles, errand))
+    with uninterrupted():
+        earlier = [_last[handle] for handle in handles if handle in _last]
+        errand = _Errand(target=run, args=[earlier], name="lossd-call", daemon=True)
+        errand.start()
+        _last.update(dict.fromkeys(handles, errand))
     return future
 
 
@@ -54,7 +58,8 @@ def wait_for_errands(handles: Iterable[Handle]) -> None:
     """So that a blocking call takes its place in that order. A future's callback cannot: they may be waiting for it."""
     if not isinstance(threading.current_thread(), _Errand | DeliveryThread):
         for errand in filter(None, map(_last.get, handles)):
-            errand.join()
+            with uninterrupted():
+                wait(errand.has_ended)
 
 
 def _snapshot(value: Any) -> Any:

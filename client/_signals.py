@@ -67,7 +67,7 @@ class _Deferral:
                 self.run_handlers()
 
 
-# Python runs handlers only at calls and loops, so none lands between an assignment to this and the `try` that guards it.
+# Python runs handlers only at calls and loops, so none lands between an assignment to this and its `try`.
 _active: _Deferral | None = None
 
 

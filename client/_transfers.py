@@ -1,7 +1,9 @@
 """A parameter's bytes on their way to or from the server, a chunk at a time and with their progress shown."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import queue
+import threading
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,6 +12,8 @@ from ..protos import parameters_pb2 as messages
 from ..protos.errors import LossdError, TooLarge, quoted
 from ..protos.framing import Assembly, chunks_of
 from ..protos.tensors import Array, dtype_of
+from ._rpcs import finish
+from ._signals import receive
 
 Progress: TypeAlias = Callable[[int, int], object] | bool
 
@@ -50,17 +54,41 @@ def upload(put: Any, first: messages.PutRequest, array: Array | None, progress: 
 
     with _reporting(progress, first.parameter.name, 0 if array is None else array.nbytes) as report:
         call = put.future(requests(), **options)
-        try:
-            call.exception()
-        finally:
-            call.cancel()  # or after a KeyboardInterrupt that thread would go on
+        finish(call)
     if failures:
         raise failures.pop()
     return call.result().info
 
 
+def _read_ahead(call: Iterator[Any]) -> Generator[Any, None, None]:
+    """A stream's replies, of which a thread reads one ahead: gRPC's own wait for them could not be interrupted."""
+    wanted: queue.SimpleQueue[bool] = queue.SimpleQueue()
+    arrived: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for reply in call:
+                arrived.put(reply)
+                if not wanted.get():
+                    return
+            arrived.put(None)
+        except Exception as error:
+            arrived.put(error)
+
+    threading.Thread(target=read, name="lossd-download", daemon=True).start()
+    try:
+        while (reply := receive(arrived)) is not None:
+            if isinstance(reply, Exception):
+                raise reply
+            wanted.put(True)
+            yield reply
+    finally:
+        wanted.put(False)
+
+
 def download(get: Any, request: messages.GetRequest, progress: Progress, **options: Any) -> Array:
-    replies = get(request, **options)
+    call = get(request, **options)
+    replies = _read_ahead(call)
     try:
         info = next(replies).info
         try:
@@ -75,7 +103,8 @@ def download(get: Any, request: messages.GetRequest, progress: Progress, **optio
                 assembly.feed(data := reply.data)
                 report(done := done + len(data))
     finally:
-        replies.cancel()
+        call.cancel()
+        replies.close()
     if done < array.nbytes:
         raise LossdError(f"the download ended after {done} of {array.nbytes} bytes.")
     return array
