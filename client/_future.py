@@ -3,24 +3,37 @@
 import contextlib
 import math
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
 from ..protos.errors import LossdError
+from ._locks import Event, RLock
 from ._signals import uninterrupted, wait
 
 Result = TypeVar("Result")
 
 
+class _Waiters(list[Any]):
+    """`wait` and `as_completed` add a waiter to each future, and whoever settles one takes that waiter's locks."""
+
+    def append(self, waiter: Any) -> None:
+        if not isinstance(waiter.event, Event):
+            waiter.event, waiter.lock = Event(), RLock()
+        super().append(waiter)
+
+
 class CallFuture(Future[Result]):
-    """No signal handler runs while a method holds its lock, which the thread that reads replies needs too.
+    """No signal handler runs under its locks: one that was left held would stop the thread that reads replies.
 
     In a forked child, where no thread would ever settle it, it raises in place of waiting.
     """
 
     def __init__(self) -> None:
         super().__init__()
+        self._condition = threading.Condition(RLock())  # type: ignore[arg-type]
+        self._waiters = _Waiters()
         self._pid = os.getpid()
 
     def settle(self, outcome: Result | LossdError) -> None:
@@ -51,26 +64,6 @@ class CallFuture(Future[Result]):
     def cancel(self) -> bool:
         with uninterrupted():
             return self._pid == os.getpid() and super().cancel()
-
-    def cancelled(self) -> bool:
-        with uninterrupted():
-            return super().cancelled()
-
-    def running(self) -> bool:
-        with uninterrupted():
-            return super().running()
-
-    def done(self) -> bool:
-        with uninterrupted():
-            return super().done()
-
-    def add_done_callback(self, fn: Callable[[Future[Result]], object]) -> None:
-        with uninterrupted():
-            super().add_done_callback(fn)
-
-    def __repr__(self) -> str:
-        with uninterrupted():
-            return super().__repr__()
 
     def _wait(self, timeout: float | None) -> None:
         if self._pid != os.getpid() and not self.done():

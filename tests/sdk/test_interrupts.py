@@ -7,6 +7,7 @@ from support.servers import run_python
 
 START = """
 import contextlib, faulthandler, os, random, signal
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 import numpy as np
 from support.problems import LARGE, SMALL, assert_works, problem
 from lossd.client import connect
@@ -25,6 +26,7 @@ CALLS = {
     "get": lambda: client.get("table"),
     "op's future": lambda: client.futures.cross_entropy(*small).result(),
     "cancel": lambda: client.futures.cross_entropy(*small).cancel(),
+    "wait": lambda: wait([client.futures.cross_entropy(*small)]),
     "unary future": lambda: client.futures.attach("table").result(),
 }
 
@@ -89,6 +91,20 @@ def test_a_handler_may_call_the_client(server):
     run(script, server)
 
 
+def test_a_handler_may_raise_in_the_standard_waits_for_futures(tcp_server):
+    script = """
+        handle = sys.exit
+        with ThreadPoolExecutor(1) as other:
+            for waiting in [wait, lambda futures: list(as_completed(futures))] * 150:
+                futures = [client.futures.cross_entropy(*small) for _ in range(4)]
+                interrupt(lambda: waiting(futures))
+                assert not other.submit(wait, futures, 10).result().not_done
+        check()
+        client.delete("table")
+    """
+    run(script, tcp_server)
+
+
 def test_a_close_that_is_interrupted_still_ends_the_calls_in_flight(gated):
     script = """
         import signal
@@ -125,6 +141,8 @@ def test_every_kind_of_wait_is_interrupted_and_the_handlers_error_is_not_retried
                 call()
             except Unavailable as error:
                 assert str(error) == "from the handler", name
+            else:
+                raise AssertionError(name)
         os.kill(int(sys.argv[2]), signal.SIGCONT)
         check()
         client.delete("table"), client.delete("other")
