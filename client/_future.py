@@ -1,21 +1,39 @@
 """The future of a call."""
 
 import contextlib
+import math
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
 from ..protos.errors import LossdError
+from ._locks import Event, RLock
+from ._signals import uninterrupted, wait
 
 Result = TypeVar("Result")
 
 
+class _Waiters(list[Any]):
+    """`wait` and `as_completed` add a waiter to each future, and whoever settles one takes that waiter's locks."""
+
+    def append(self, waiter: Any) -> None:
+        if not isinstance(waiter.event, Event):
+            waiter.event, waiter.lock = Event(), RLock()
+        super().append(waiter)
+
+
 class CallFuture(Future[Result]):
-    """In a forked child, where no thread would ever settle it, it raises in place of waiting."""
+    """No signal handler runs under its locks: one that was left held would stop the thread that reads replies.
+
+    In a forked child, where no thread would ever settle it, it raises in place of waiting.
+    """
 
     def __init__(self) -> None:
         super().__init__()
+        self._condition = threading.Condition(RLock())  # type: ignore[arg-type]
+        self._waiters = _Waiters()
         self._pid = os.getpid()
 
     def settle(self, outcome: Result | LossdError) -> None:
@@ -34,19 +52,32 @@ class CallFuture(Future[Result]):
         self.add_done_callback(on_done)
 
     def result(self, timeout: float | None = None) -> Result:
-        self._check_process()
-        return super().result(timeout)
+        with uninterrupted():
+            self._wait(timeout)
+            return super().result(0)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_process()
-        return super().exception(timeout)
+        with uninterrupted():
+            self._wait(timeout)
+            return super().exception(0)
 
     def cancel(self) -> bool:
-        return self._pid == os.getpid() and super().cancel()
+        with uninterrupted():
+            return self._pid == os.getpid() and super().cancel()
 
-    def _check_process(self) -> None:
+    def _wait(self, timeout: float | None) -> None:
         if self._pid != os.getpid() and not self.done():
             raise LossdError("the call was made before a fork, so its answer goes to the parent process.")
+        wait(self._is_done_within, math.inf if timeout is None else timeout)
+
+    def _is_done_within(self, timeout: float) -> bool:
+        try:
+            super().exception(timeout)
+        except TimeoutError:
+            return False
+        except CancelledError:
+            pass
+        return True
 
 
 def failed(error: LossdError) -> Future[Any]:
