@@ -12,10 +12,10 @@ from ..protos import errors
 from ..protos import lossd_pb2 as pb
 from ..protos.errors import DeadlineExceeded, LossdError, Overloaded, TooLarge
 from ..protos.framing import LARGE_BYTES, Fields
-from ..protos.pool import Block
 from ..protos.tensors import Array, Slot
 from ._arrays import copy_into, little_endian_bytes
 from ._headers import result_slots
+from ._mappings import Region
 from ._results import Results
 from ._retries import Retries
 from ._stream import Stream
@@ -64,7 +64,7 @@ class Exchange:
         self._lock = threading.Lock()
         self._frame: Fields = {"header": header}
         self._chunked: list[Array] = []
-        self._regions: dict[int, tuple[Array, Block]] = {}
+        self._regions: dict[int, tuple[Array, Region]] = {}
         self._sent: tuple[Stream, int] | None = None  # while the server may be working on it
         self._reply: Outcome | list[int] | None = None
         self._done = False
@@ -103,12 +103,13 @@ class Exchange:
         except MemoryError:
             raise _no_memory(nbytes) from None
 
-    def _take_region(self, nbytes: int) -> int:
-        taken = self._session.take(nbytes) if self._session and "session" in self._frame else None
+    def _take_region(self, nbytes: int, *, for_result: bool = False) -> int:
+        session = self._session if "session" in self._frame else None
+        taken = session.take(nbytes, for_result=for_result) if session else None
         if taken is None:
             return 0
-        self._regions[taken[1].region] = taken
-        return taken[1].region
+        self._regions[taken[1].id] = taken
+        return taken[1].id
 
     def _send(self) -> None:
         failure: LossdError | None = None
@@ -135,13 +136,15 @@ class Exchange:
             self._reply = frame.room[:] or errors.from_frame(frame.error)
             return []
         (slots, self._compact), regions, awaited, results = result_slots(header), self._regions, [], {}
-        for slot, data, region in zip(slots, frame.data, frame.regions or [0] * len(slots)):
+        for slot, data, region_id in zip(slots, frame.data, frame.regions or [0] * len(slots)):
             if data or not slot.nbytes:
                 results[slot.name] = np.ndarray(slot.shape, slot.dtype, bytearray(data))
             elif self._done:
                 return []
-            elif region:
-                results[slot.name] = slot.over(regions[region][0])
+            elif region_id:
+                lent, region = regions[region_id]
+                region.hold_result(lent)
+                results[slot.name] = slot.over(lent)
             else:
                 try:
                     results[slot.name] = slot.over(self._allocate(slot.nbytes))
@@ -192,15 +195,17 @@ class Exchange:
             return True
 
     def _spoil_regions(self) -> None:
-        for _, block in self._regions.values():
-            block.reusable = False  # the server may still write to it
+        for _, region in self._regions.values():
+            region.reusable = False  # the server may still write to it
 
     def _offer_room(self, room: list[int]) -> None:
         session = self._transport.session(self._timeout, verify=True)
         if not self._regions and session:  # the call has none yet, so it can move to a new session
             self._session, self._frame["session"] = session, session.token
         usable = session is self._session
-        self._frame["result_regions"] = [self._take_region(size) if size and usable else 0 for size in room]
+        self._frame["result_regions"] = [
+            self._take_region(size, for_result=True) if size and usable else 0 for size in room
+        ]
 
     def expire(self) -> None:
         sent = self._sent

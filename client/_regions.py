@@ -1,7 +1,6 @@
 """Shared memory from a server on this host."""
 
 import contextlib
-import mmap
 import os
 import select
 import socket
@@ -10,8 +9,9 @@ import weakref
 from pathlib import Path
 
 from ..protos import sharing
-from ..protos.pool import Block, Pool
+from ..protos.pool import Pool
 from ..protos.tensors import Array
+from ._mappings import Region
 from ._timers import later
 
 _PATIENCE_SECONDS = 2.0  # with a server that does not answer; the stream then carries the bytes
@@ -53,23 +53,22 @@ class _Connection:
         poll.register(descriptor, event)
         return bool(poll.poll(0))
 
-    def create(self, size: int) -> Block:
+    def create(self, size: int) -> Region:
         with self._lock:
             try:
-                region, memory = self._ask(size)
+                region_id, region = self._ask(size)
             except TimeoutError:  # calls in flight still need the session
                 raise
             except BaseException:
                 self.close()  # or an answer could be taken for that to the next command
                 raise
-        if memory is None:
-            _drop(self._socket, region)
+        if region is None:
+            _drop(self._socket, region_id)
             raise OSError("there is no region to be had")
-        block = Block(memory, region)
-        weakref.finalize(block, _drop, self._socket, region).atexit = False
-        return block
+        weakref.finalize(region, _drop, self._socket, region_id).atexit = False
+        return region
 
-    def _ask(self, size: int) -> tuple[int, mmap.mmap | None]:
+    def _ask(self, size: int) -> tuple[int, Region | None]:
         if self._answer_due:
             if not self._shows(select.POLLIN):
                 raise TimeoutError
@@ -79,16 +78,17 @@ class _Connection:
         self._answer_due = True
         return self._read_answer()
 
-    def _read_answer(self) -> tuple[int, mmap.mmap | None]:
+    def _read_answer(self) -> tuple[int, Region | None]:
         packet, descriptors, _, _ = socket.recv_fds(self._socket, sharing.CREATED.size, 1)
         if not packet:
             raise ConnectionResetError
-        self._answer_due, memory = False, None
+        self._answer_due, region = False, None
+        (region_id,) = sharing.CREATED.unpack(packet)
         for descriptor in descriptors:
             with contextlib.suppress(OSError):
-                memory = mmap.mmap(descriptor, 0)
-            os.close(descriptor)
-        return sharing.CREATED.unpack(packet)[0], memory
+                os.set_inheritable(descriptor, False)
+                region = Region(region_id, descriptor)
+        return region_id, region
 
 
 def _drop(connection: socket.socket, region: int) -> None:
@@ -110,9 +110,12 @@ class Session:
         self._disconnect()
         self._pool.close()
 
-    def take(self, nbytes: int) -> tuple[Array, Block] | None:
+    def take(self, nbytes: int, *, for_result: bool) -> tuple[Array, Region] | None:
         """A region, or None if the stream must carry the bytes."""
         try:
-            return self._pool.take(nbytes)
+            lent, region = self._pool.take(nbytes)
+            if for_result:
+                region.allocate(nbytes)
         except OSError:
             return None
+        return lent, region

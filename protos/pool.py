@@ -1,13 +1,12 @@
 """Large buffers that are used again, since fresh memory costs several times a copy into it."""
 
-import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,24 +17,16 @@ _LEAST_SPARE_BYTES = 256 * 1024**2
 
 Later: TypeAlias = Callable[[float, Callable[[], None]], object]
 
-_forks = 0
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)
-
 
 @dataclass(eq=False)
 class Block:
-    """Memory that is freed when the block is. `region` is its id if the other side has it mapped."""
+    """Memory that is freed when the block is."""
 
     memory: Any
-    region: int = 0
     reusable: bool = True
+
+
+B = TypeVar("B", bound=Block)
 
 
 def keep_chunks_on_the_heap() -> None:
@@ -47,25 +38,24 @@ def private_block(size: int) -> Block:
     return Block(np.empty(size, np.uint8))
 
 
-class Pool:
+class Pool(Generic[B]):
     """Lends blocks as arrays of bytes, and takes each back once the array and all its views are gone.
 
     Sizes are powers of two, which costs address space only: pages that are never touched take no memory.
-    A block that was lent at a fork is not used again, because the child may still see it.
     """
 
-    def __init__(self, create: Callable[[int], Block], later: Later, memory_limit: int = 0) -> None:
+    def __init__(self, create: Callable[[int], B], later: Later, memory_limit: int = 0) -> None:
         self._create, self._later = create, later
         # Of idle blocks that outlive a request for another size, so that a step with several sizes keeps them all.
         self._spare_bytes = max(_LEAST_SPARE_BYTES, memory_limit // 4)
         self._lock = threading.Lock()
-        self._idle: list[tuple[float, Block]] = []  # oldest first
+        self._idle: list[tuple[float, B]] = []  # oldest first
         # The garbage collector appends here, from any thread, even one that holds the lock.
-        self._returned: deque[tuple[float, Block]] = deque()
-        self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
+        self._returned: deque[tuple[float, B]] = deque()
+        self._blocks: weakref.WeakSet[B] = weakref.WeakSet()
         self._sweep_due = self._closed = False
 
-    def take(self, nbytes: int) -> tuple[Array, Block]:
+    def take(self, nbytes: int) -> tuple[Array, B]:
         size = 1 << (nbytes - 1).bit_length()
         block = self._reuse(size) or self._create(size)
         with self._lock:
@@ -73,7 +63,7 @@ class Pool:
             self._plan_sweep()
         # NumPy makes every view's base the first array that stands on something else than an array.
         lent = np.frombuffer(memoryview(block.memory), np.uint8, nbytes)
-        weakref.finalize(lent, self._give_back, block, _forks).atexit = False
+        weakref.finalize(lent, self._give_back, block).atexit = False
         return lent, block
 
     def close(self) -> None:
@@ -83,15 +73,15 @@ class Pool:
             self._returned.clear()
             self._idle.clear()
 
-    def _give_back(self, block: Block, forks: int) -> None:
-        if block.reusable and forks == _forks and not self._closed:
+    def _give_back(self, block: B) -> None:
+        if block.reusable and not self._closed:
             self._returned.append((time.monotonic(), block))
 
     def _collect(self) -> None:
         while self._returned:
             self._idle.append(self._returned.popleft())
 
-    def _reuse(self, size: int) -> Block | None:
+    def _reuse(self, size: int) -> B | None:
         with self._lock:
             self._collect()
             for index in reversed(range(len(self._idle))):

@@ -171,3 +171,64 @@ def test_a_childs_end_leaves_the_private_server_running():
         assert_works(client, LARGE)
     """
     run(script)
+
+
+def test_after_a_fork_each_process_has_its_own_result(unix_server):
+    script = """
+        def write_then_check():
+            out.grad[0] = view[0] = 1
+            os.write(to_parent, b"!")
+            os.read(from_parent, 1)
+            expected[0] = expected[100] = 1
+            assert (out.grad == expected).all()
+
+        out = client.cross_entropy(*problem(*LARGE))
+        view = out.grad[100:]
+        for value in 2, 3:  # the second fork must keep what was written since the first
+            out.grad[200 + value] = value
+            expected = out.grad.copy()
+            (from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
+            child = fork(write_then_check)
+            os.read(from_child, 1)
+            assert (out.grad == expected).all()
+            out.grad[value] = value
+            os.write(to_child, b"!")
+            join(child)
+        del out, view
+        for seed in range(3):
+            assert_works(client, LARGE, seed)
+    """
+    run(script, unix_server.address)
+
+
+def test_a_result_that_arrives_while_a_fork_waits_for_it_is_not_shared(unix_server):
+    script = """
+        def overwrite():
+            future.result().grad[:] = 1
+            os._exit(0)
+
+        logits, target = problem(2000, 1000)
+        for _ in range(5):
+            future = client.futures.cross_entropy(logits, target)
+            join(fork(overwrite))
+            assert_solves(future.result(), logits, target)
+    """
+    run(script, unix_server.address)
+
+
+def test_a_child_does_not_keep_its_parents_idle_regions_alive(unix_server):
+    script = """
+        import pathlib
+
+        def regions():
+            return pathlib.Path("/proc/self/maps").read_text().count("memfd:lossd")
+
+        def check():
+            assert regions() == 1
+
+        held = client.cross_entropy(*problem(*LARGE))
+        assert_works(client, (1000, 1000))
+        assert regions() == 2
+        join(fork(check))
+    """
+    run(script, unix_server.address)
