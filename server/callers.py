@@ -7,10 +7,8 @@ from typing import NamedTuple
 
 from ..protos.addresses import CALLER
 from ..protos.errors import Overloaded
-from .admission import Budget
+from .admission import WAITING_SECONDS, Budget
 from .rpcs import Context
-
-_WAITING_SECONDS = 1.0  # for a refused caller to come back; longer than the SDK's longest pause
 
 
 class Caller(NamedTuple):
@@ -53,16 +51,19 @@ class Share:
                 self._give_way(nbytes, held)
             self._budget.reserve(nbytes, held)
         except Overloaded:
-            self._shares.waiting[self] = nbytes, time.monotonic() + _WAITING_SECONDS
+            self._shares.waiting[self] = nbytes, time.monotonic() + WAITING_SECONDS
             raise
         self.in_flight += nbytes - held
+
+    def reclaim(self) -> None:
+        self._budget.reclaim()
 
     def release(self, nbytes: int) -> None:
         self.in_flight -= nbytes
         self._budget.release(nbytes)
 
     def is_in_the_way(self) -> bool:
-        return bool(self.in_flight and self._shares.wanted_by_others(self))
+        return bool(self.in_flight and (self._shares.wanted_by_others(self) or self._budget.claimed()))
 
     def _give_way(self, nbytes: int, held: int) -> None:
         wanted = self._shares.wanted_by_others(self)

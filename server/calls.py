@@ -14,7 +14,7 @@ import numpy as np
 
 from ..protos.errors import InvalidArgument, LossdError
 from ..protos.framing import LARGE_BYTES
-from ..protos.pool import Pool
+from ..protos.pool import Block, Pool
 from ..protos.tensors import Array, Slot, Spec
 from .admission import Budget
 from .callers import Share
@@ -22,6 +22,7 @@ from .failures import as_failure
 from .kernels import Backend
 from .logs import log_request
 from .metrics import Metrics
+from .pages import PageCache
 from .parameters.leases import Lease
 from .parameters.store import Store
 from .plans import Plan, Verdict, judge
@@ -38,7 +39,8 @@ class Engine:
     backend: Backend
     scheduler: Scheduler
     budget: Budget | Share
-    pool: Pool
+    pool: Pool[Block]
+    pages: PageCache
     metrics: Metrics
     device_budget: Budget | None
     store: Store
@@ -46,7 +48,9 @@ class Engine:
     def allocate(self, slot: Slot) -> Array:
         if slot.nbytes < LARGE_BYTES:
             return np.empty(slot.shape, slot.dtype)
-        return slot.over(self.pool.take(slot.nbytes)[0])
+        lent, block = self.pool.take(slot.nbytes)
+        self.pages.track(block.memory, lent)
+        return slot.over(lent)
 
 
 class Call(abc.ABC):
@@ -95,6 +99,7 @@ class Call(abc.ABC):
 
     def start(self, inputs: list[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
         """Compute `results`. `exposed` lists integer inputs that the caller can still write to."""
+        self._engine.budget.reclaim()
         self.results = {slot.name: array for slot, array in zip(self.plan.results, results)}
         if self._lease or self.plan.checked_bytes > _MOST_BYTES_CHECKED_ON_LOOP:
             self._preparing = asyncio.create_task(self._prepare(inputs, exposed))
@@ -173,6 +178,7 @@ class Call(abc.ABC):
             self.admit(sum(slot.nbytes for slot in slots))
             self.plan = self.plan.extended(slots)
             self.results |= {slot.name: self._engine.allocate(slot) for slot in slots}
+            self._engine.budget.reclaim()
         except Exception as error:
             self.error = as_failure(error)
 

@@ -15,8 +15,8 @@ from grpc_reflection.v1alpha import reflection
 
 from ..protos import sharing
 from ..protos.addresses import unix_path
-from ..protos.pool import Pool, keep_chunks_on_the_heap, private_block
-from . import memfd
+from ..protos.pool import Pool, keep_chunks_on_the_heap
+from . import heap, memfd
 from .admission import Budget, in_units
 from .callers import Shares
 from .calls import Engine
@@ -24,6 +24,7 @@ from .devices import open_device
 from .kernels import DeviceLost
 from .listeners import export_metrics, listen
 from .metrics import Metrics
+from .pages import PageCache, mapped_block
 from .parameter_service import ParameterService
 from .parameters.storage import Storage
 from .parameters.store import Store
@@ -39,11 +40,13 @@ _log = logging.getLogger(__name__)
 
 # gRPC reads a whole message before the server can admit it, so larger tensors must come in chunks.
 _LARGEST_MESSAGE = 256 * 1024**2
+_NARROWEST_WINDOW, _WIDEST_WINDOW = 2 * 1024**2, 64 * 1024**2
 
 _SERVICES = "lossd.v1.LossService", "lossd.v1.ParameterService"
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
+    ("grpc.http2.max_frame_size", _NARROWEST_WINDOW),  # so that a chunk fits in one frame
     ("grpc.http2.max_ping_strikes", 0),  # callers may ping as often as they like during a long call
     ("grpc.keepalive_time_ms", 10_000),  # frees the memory of callers that vanished
     ("grpc.http2.ping_timeout_ms", 20_000),
@@ -52,9 +55,12 @@ _GRPC_OPTIONS = [
 
 
 def _grpc_options(settings: Settings) -> list[tuple[str, int]]:
+    # gRPC buffers a flow-control window of each stream outside the budget, and by itself widens it to tens of MiB.
+    window = min(max(settings.memory_limit // 512, _NARROWEST_WINDOW), _WIDEST_WINDOW)
+    options = [*_GRPC_OPTIONS, ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)]
     if unix_path(settings.listen) or not settings.connection_seconds:
-        return _GRPC_OPTIONS
-    return [*_GRPC_OPTIONS, ("grpc.max_connection_age_ms", math.ceil(1000 * settings.connection_seconds))]
+        return options
+    return [*options, ("grpc.max_connection_age_ms", math.ceil(1000 * settings.connection_seconds))]
 
 
 class _Health:
@@ -89,7 +95,9 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     device_failures: list[DeviceLost] = []
     warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NaN and inf are results
     keep_chunks_on_the_heap()
-    budget, regions = Budget(settings.memory_limit), Regions(settings.memory_limit)
+    heap.use_one_arena()
+    pages = PageCache()
+    budget, regions = Budget(settings.memory_limit, pages=pages), Regions(settings.memory_limit, pages)
     gauges = {
         "in_flight_bytes": ("Memory that admitted calls hold.", lambda: budget.in_flight),
         "memory_limit_bytes": ("The most that admitted calls may hold.", lambda: budget.limit),
@@ -122,6 +130,7 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         _log.info("warming up; the first start compiles the kernels")
         backend, device_budget, pinned_bytes = await asyncio.to_thread(open_device, settings, metrics, on_lost)
         budget.limit -= pinned_bytes
+        stack.callback(asyncio.create_task(heap.trim_beyond(budget.limit)).cancel)
         scheduler = stack.enter_context(contextlib.closing(Scheduler(backend, metrics.batch)))
         store = Store(Storage(backend, scheduler), device_budget or budget)
         residents = await stack.enter_async_context(
@@ -133,7 +142,8 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
                 backend,
                 scheduler,
                 budget,
-                Pool(private_block, loop.call_later, settings.memory_limit),
+                Pool(mapped_block, loop.call_later, settings.memory_limit),
+                pages,
                 metrics,
                 device_budget,
                 store,

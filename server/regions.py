@@ -12,10 +12,13 @@ import socket
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+import numpy as np
+
 from ..protos import sharing
 from ..protos.errors import InvalidArgument, Unavailable
 from ..protos.tensors import Array, Slot
 from . import memfd
+from .pages import PageCache
 
 _log = logging.getLogger(__name__)
 
@@ -25,8 +28,8 @@ _MOST_FOR_A_CLIENT = 64
 class Regions:
     """Every client's regions. A call that uses one keeps it mapped, even after its client has gone."""
 
-    def __init__(self, memory_limit: int) -> None:
-        self._memory_limit = memory_limit
+    def __init__(self, memory_limit: int, pages: PageCache) -> None:
+        self._memory_limit, self._pages = memory_limit, pages
         self._sessions: dict[bytes, dict[int, mmap.mmap]] = {}
         self._ids = itertools.count(1)
         # Each mapping holds a descriptor, and connections need theirs.
@@ -41,7 +44,9 @@ class Regions:
         memory = self._sessions[token].get(region)
         if memory is None or len(memory) < slot.nbytes:
             raise InvalidArgument(f"{slot.name} needs {slot.nbytes} bytes, which region {region} does not have.")
-        return slot.over(memoryview(memory))
+        lent = np.frombuffer(memoryview(memory), np.uint8, slot.nbytes)
+        self._pages.track(memory, lent)
+        return slot.over(lent)
 
     @contextlib.asynccontextmanager
     async def serve(self, path: Path) -> AsyncIterator[None]:

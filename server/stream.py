@@ -60,6 +60,7 @@ class _StreamCall(Call):
         if not tensors.awaited:
             self.start(tensors.inputs, tensors.results, tensors.exposed)
             return
+        self._engine.budget.reclaim()
         late = DeadlineExceeded("the call's deadline passed before its last chunk.")
         expiry = asyncio.get_running_loop().call_later(timeout, self.fail, late) if timeout else None
         self._upload = _Upload(tensors, framing.Assembly(tensors.awaited), expiry)

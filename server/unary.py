@@ -1,8 +1,11 @@
 """The unary RPCs that compute: each request becomes the header and tensors of one call."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+
+import grpc
 
 from ..protos import errors
 from ..protos import lossd_pb2 as pb
@@ -90,7 +93,8 @@ class Unary:
         try:
             tensors = _add_inputs(header, inputs, engine.store)
         except NotFound as error:
-            await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
+            with _freeing_the_request():
+                await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
         as_values = any(tensor.values for tensor in tensors)
         call = _UnaryCall(engine, context.time_remaining(), caller.peer)
         if as_values:
@@ -113,7 +117,18 @@ class Unary:
         finally:
             call.answered.add_done_callback(lambda _: call.close())
         if call.error:
-            await context.abort_with_status(errors.to_status(call.error))
+            with _freeing_the_request():
+                await context.abort_with_status(errors.to_status(call.error))
+
+
+@contextlib.contextmanager
+def _freeing_the_request() -> Iterator[None]:
+    """gRPC keeps an abort in a cycle, whose frames would hold the request until the next full garbage collection."""
+    try:
+        yield
+    except grpc.aio.AbortError as abort:
+        asyncio.get_running_loop().call_soon(abort.with_traceback, None)
+        raise
 
 
 def _add_inputs(header: pb.CallHeader, inputs: Iterable[tuple[str, pb.Tensor]], store: Store) -> list[pb.Tensor]:
