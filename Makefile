@@ -7,7 +7,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos $(addprefix lo
 	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 
-.PHONY: demo test test-huge test-deploy examples lint lint-protos stubs bench
+.PHONY: demo test test-long test-huge test-deploy examples lint lint-protos stubs bench
 
 demo: .venv/base
 	$(BIN)/lossd demo
@@ -16,6 +16,9 @@ demo: .venv/base
 test: .venv/test
 	LOSSD_DEVICE=cpu $(BIN)/python -c 'from lossd.client import PrivateServer; PrivateServer().close()'
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-long: .venv/test
+	$(BIN)/pytest -m long
 
 test-huge: .venv/test
 	$(BIN)/pytest -m huge

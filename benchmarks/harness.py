@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import joblib
 import ml_dtypes
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ import torch.nn.functional as F
 import trustme
 
 from lossd.client import TLS, connect
+from lossd.server.settings import usable_cpus
 
 ROUNDS = 7
 SECONDS_A_TURN = 0.4
@@ -145,7 +145,7 @@ def print_heading(*columns):
         for line in Path("/proc/cpuinfo").read_text().splitlines()
         if "model name" in line
     ]
-    print(f"\n{joblib.cpu_count()} cores of {cpu[0] if cpu else platform.machine()}, PyTorch {torch.__version__}\n")
+    print(f"\n{usable_cpus()} cores of {cpu[0] if cpu else platform.machine()}, PyTorch {torch.__version__}\n")
     print_row(*columns)
     print(f"{'|---' * len(columns)}|")
 

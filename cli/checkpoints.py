@@ -13,12 +13,13 @@ from ..server.admission import in_units
 from ..server.parameters import checkpoint_files
 from ..server.parameters.checkpoint_files import Reader
 from ..server.parameters.state_folder import StateFolder
-from .reporting import JsonOption, failure, path_setting, table
+from ..protos.addresses import absolute_path
+from .reporting import JsonOption, failure, table
 
 checkpoints = typer.Typer(help="List, verify and export the checkpoints in a state folder.", no_args_is_help=True)
 
 Folder = Annotated[
-    Path, typer.Argument(parser=path_setting, metavar="FOLDER", help="A state folder, such as lossd-checkpoints.")
+    Path, typer.Argument(parser=absolute_path, metavar="FOLDER", help="A state folder, such as lossd-checkpoints.")
 ]
 AnyRun = Annotated[str | None, typer.Option("--run", help="Only this run's.", show_default="every run's")]
 
@@ -113,7 +114,7 @@ def _verify(file: Path, label: str) -> bool:
 @checkpoints.command()
 def export(
     path: Folder,
-    output: Annotated[Path, typer.Option("--output", "-o", parser=path_setting, metavar="FILE", help="What to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", parser=absolute_path, metavar="FILE", help="What to write.")],
     name: Annotated[str | None, typer.Argument(help="A checkpoint.", show_default="a named server's own file")] = None,
     run: Annotated[str | None, typer.Option("--run", help="Whose, if there are several runs.")] = None,
 ) -> None:

@@ -1,9 +1,6 @@
 """What the commands share: finding the metrics, and showing figures and failures."""
 
-import contextlib
-import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -29,14 +26,6 @@ def failure(error: Exception) -> typer.Exit:
     """Shows the error, and gives what to raise."""
     typer.echo(f"lossd: {error}", err=True)
     return typer.Exit(1)
-
-
-def path_setting(text: str | Path) -> Path:
-    """No shell expands a ~ in a variable, in quotes or after an equals sign."""
-    path = Path(os.path.expanduser(text))  # noqa: PTH111  # which leaves the ~ of an unknown user as it is
-    with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
-        path = path.absolute()
-    return path
 
 
 def listed(addresses: str) -> list[str]:

@@ -18,7 +18,8 @@ from ..protos.addresses import unix_path
 from ..server import Settings, StartupError, running
 from ..server.kernels import DeviceLost
 from ..server.logs import start_logging
-from .reporting import failure, path_setting
+from ..protos.addresses import absolute_path
+from .reporting import failure
 from .stopping import exit_on_stop_signals, stop_signals
 
 _log = logging.getLogger("lossd")
@@ -74,7 +75,7 @@ def _option(name: str, doc: str, **details: Any) -> Any:
 
 
 def _file(name: str, doc: str) -> Any:
-    return _option(name, doc, metavar="FILE", parser=path_setting, rich_help_panel="Security")
+    return _option(name, doc, metavar="FILE", parser=absolute_path, rich_help_panel="Security")
 
 
 def serve(
@@ -137,7 +138,7 @@ def serve(
         _option(
             "state-dir",
             "Where checkpoints go.",
-            parser=path_setting,
+            parser=absolute_path,
             metavar="DIR",
             show_default="the user's state folder",
         ),
@@ -178,7 +179,7 @@ def serve(
         token_file=token_file,
         token=os.environ.get("LOSSD_TOKEN", "").strip(),
         insecure=insecure,
-        load=[path_setting(path) for path in load or ()],
+        load=[absolute_path(path) for path in load or ()],
         name=name,
         state_dir=state_dir,
         **{setting: limit for setting, limit in limits.items() if limit},

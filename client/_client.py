@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from ..protos import lossd_pb2 as pb
 from ..protos.addresses import unix_path
-from ..protos.errors import Cancelled, InvalidArgument, LossdError
+from ..protos.errors import Cancelled, InvalidArgument, LossdError, quoted
 from ..protos.lossd_pb2_grpc import LossServiceStub
 from ..protos.tensors import Array, Spec
 from ._calls import Calls, Declarations
@@ -42,6 +42,7 @@ def connect(
     tls: TLS | bool | None = None,
     token: str | None = None,
     token_file: File | None = None,
+    state_dir: File | None = None,
 ) -> "Client":
     """A client of the server at HOST:PORT or unix:PATH. It connects when it is first used.
 
@@ -49,6 +50,7 @@ def connect(
     Without an address it uses LOSSD_ADDRESS, or else starts a private server, which ends with the client.
 
     `run` scopes the names of resident parameters and checkpoints, so that jobs can share a server.
+    A private server keeps those in `state_dir`: by default "lossd-checkpoints" in the working directory.
 
     `timeout` is the seconds that a call may take unless it is given its own. Of those it spends at most `patience`
     on trying again while no server can be reached: by default 30, but 1 until a server has first answered.
@@ -61,9 +63,13 @@ def connect(
     if address is None:
         address = variable("LOSSD_ADDRESS")
     if address is None:
-        server = PrivateServer()
+        server = PrivateServer(state_dir=state_dir)
         route = Route([server.address], Credentials(), patience=0)  # since none restarts it
         return Client(Link(route, run, timeout, server))
+    if state_dir is not None:
+        raise InvalidArgument(
+            f"state_dir is for a private server. The one at {quoted(address)} has its own --state-dir."
+        )
     try:
         addresses = split_addresses(address)
         credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
@@ -133,8 +139,11 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
     delete = _on_a_thread(_Blocking.delete)
     accumulate = _on_a_thread(_Blocking.accumulate)
     sync = _on_a_thread(_Blocking.sync)
+    scale = _on_a_thread(_Blocking.scale)
+    reserve = _on_a_thread(_Blocking.reserve)
     step = _on_a_thread(_Blocking.step)
     skip = _on_a_thread(_Blocking.skip)
+    settle = _on_a_thread(_Blocking.settle)
     save = _on_a_thread(_Blocking.save)
     load = _on_a_thread(_Blocking.load)
     list_checkpoints = _on_a_thread(_Blocking.list_checkpoints)

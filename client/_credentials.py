@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import grpc
 
+from ..protos.addresses import absolute_path
 from ..protos.credentials import AUTHORIZATION, BEARER, CertificateFiles, Rotating, checked_token, read_tokens
 
 File: TypeAlias = str | os.PathLike[str]
@@ -36,7 +37,7 @@ def _path(file: File | None) -> Path | None:
         raise ValueError(f"a file must be given by its path; got {type(file).__name__}.")
     if file and "-----BEGIN" in str(file):  # which the error for a missing file would repeat
         raise ValueError("a certificate or key must be given by its path, not its contents.")
-    return Path(file).expanduser().absolute() if file else None
+    return absolute_path(file) if file else None
 
 
 def chosen_tls(tls: TLS | bool | None) -> TLS | None:

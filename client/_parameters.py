@@ -175,8 +175,8 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
 
     def _rpc_to_one(self, rpc: str, timeout: float | None, *, large: bool = False) -> Rpc:
         """For a call whose answer would differ between replicas."""
-        self._link.route.check_one_server()
-        return self._link.rpc(ParameterServiceStub, rpc, timeout, large=large)
+        seconds_left = self._link.route.check_one_server(self._link.seconds(timeout))
+        return self._link.rpc(ParameterServiceStub, rpc, seconds_left, large=large)
 
 
 def _checked_progress(progress: Progress) -> Progress:

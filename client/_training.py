@@ -43,7 +43,7 @@ class TrainingCalls(ParameterCalls, abc.ABC):
                 f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "
                 f"it was asked for {wanted}."
             )
-        self._link.route.check_one_server()
+        timeout = self._link.route.check_one_server(self._link.seconds(timeout))
         handles = list(dict.fromkeys(trainable[name] for name in wanted))
         arguments["grad_output"] = grad_output
         header, arrays = self._op_request(pb.METHOD_BACKWARD, op, arguments, wanted, timeout)

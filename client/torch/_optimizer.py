@@ -125,6 +125,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
+        set_to_none = checked_flag("set_to_none", set_to_none)
         with uninterrupted(WRITE_GRACE_SECONDS):
             self._settle()
             self._members.drop_gradients()

@@ -112,6 +112,9 @@ class Rule(NamedTuple):
         scale = (-self.scale if self.options["maximize"] else self.scale) / world_size
         return step._replace(update=step.update._replace(scale=scale))
 
+    def state_names(self) -> list[str]:
+        return list(self.step(1, 1).state.values())
+
     def agrees(self, other: "Rule") -> bool:
         """Ranks may round their gradients' norm differently, and so their scale."""
         return self._replace(scale=0) == other._replace(scale=0) and math.isclose(self.scale, other.scale, rel_tol=1e-4)

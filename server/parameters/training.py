@@ -76,7 +76,7 @@ async def reserve_state(store: Store, names: Sequence[Name], rules: Sequence[Rul
         states = {}
         for parameter, rule in zip(parameters, rules, strict=True):
             parameter.check_trainable()
-            states[parameter] = max(parameter.state, rule.step(1, 1).state, key=len)
+            states[parameter] = max(list(parameter.state), rule.state_names(), key=len)
         with _memory_for(store, states):
             pass
 
@@ -110,6 +110,7 @@ async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Ru
         for parameter, rule in ruled.items():
             if rule.restart:
                 parameter.state, parameter.steps = {}, 0
+                parameter.memory.shrink_to(parameter.needed_bytes(rule.state_names()))
         for update in updates:
             update.record(store.epochs[-1])
     await end_round(store.storage, parameters)

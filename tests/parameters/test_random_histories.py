@@ -1,0 +1,378 @@
+"""Two jobs make random calls on a server that also stops and crashes. It must always hold what a dictionary does.
+
+Training is SGD with a rate and a momentum of 1 on whole numbers, so it is exact, and a lost or doubled gradient, step
+or state shows. Large tables take 1 MiB for each array and the server has 7.5, so many calls fit only in place.
+"""
+
+import contextlib
+import copy
+import itertools
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from support.servers import Server, eventually
+
+from lossd.client import (
+    AlreadyExists,
+    Conflict,
+    DeadlineExceeded,
+    LossdError,
+    NotFound,
+    StorageError,
+    TooLarge,
+    Uniform,
+    connect,
+)
+
+ROWS, LARGE_ROWS, LIMIT = 4, 2**16, 7.5 * 2**20
+SGD = {"algorithm": "sgd", "lr": 1, "momentum": 1}
+_ids = itertools.count()
+
+
+@dataclass
+class Table:
+    """Only its first ROWS rows ever differ from `fill`."""
+
+    rows: int
+    fill: int
+    value: np.ndarray
+    momentum: np.ndarray | None = None
+    steps: int = 0
+    gradient: np.ndarray | None = None
+    incarnation: int = field(default_factory=lambda: next(_ids))
+    life: int = 0  # of the server, in which it last changed
+    is_restored: bool = False
+    trainer: int | None = None  # a client
+    writer: int | None = None  # the handle that has added to its gradient
+    saved_in: set | None = None
+    was_restarted: bool = False  # which keeps the memory of its state
+
+    def nbytes(self, *, stepped=False):
+        return 4096 + 16 * self.rows * (2 + (stepped or self.was_restarted or self.momentum is not None))
+
+    def reloaded(self, **changes):
+        return Table(self.rows, self.fill, self.value.copy(), copy.copy(self.momentum), self.steps, **changes)
+
+
+@dataclass
+class Held:
+    """A handle, and what it was given for."""
+
+    handle: object
+    incarnation: int
+    life: int
+    id: int = field(default_factory=lambda: next(_ids))
+
+
+class Job:
+    def __init__(self, address, names):
+        self.client, self.names, self.id = connect(address, timeout=60), names, next(_ids)
+        self.held = {}
+        self.seen = {}  # the life in which it saw each name, and the incarnation if it trained that
+
+
+class History:
+    def __init__(self, seed, folder, socket, *, is_named):
+        self.rng, self.folder, self.is_named = random.Random(seed), folder, is_named
+        self.address, self.outcomes = f"unix:{socket}", Counter()
+        self.tables, self.checkpoints, self.damaged = {}, {}, set()
+        self.lives, self.at_last_stop = [], ({}, [])
+        self.start()
+        self.jobs = [Job(self.address, names) for names in ("ab", "cd")]
+        self.observer = connect(self.address, timeout=60)
+
+    def close(self):
+        for client in self.observer, *[job.client for job in self.jobs]:
+            client.close()
+        self.server.close()
+
+    def start(self):
+        flags = "--listen", self.address, "--state-dir", self.folder, "--memory-limit", int(LIMIT)
+        self.server = Server(*flags, *["--name", "named"] * self.is_named).__enter__()
+        tables, lives = self.at_last_stop
+        self.tables = {name: each.reloaded(life=each.life, is_restored=True) for name, each in tables.items()}
+        self.lives = [*lives, next(_ids)]
+
+    def run(self, length, restarts):
+        calls = {self.put: 6, self.attach: 3, self.accumulate: 14, self.step: 12, self.skip: 2, self.read: 4}
+        calls |= {self.save: 5, self.load: 5, self.delete: 1, self.damage: 0.5, self.leave: 1}
+        restart_at = set(self.rng.sample(range(20, length), restarts))
+        kinds = itertools.cycle([self.stop, self.kill, self.kill, self.stop])
+        for count in range(length):
+            job = self.rng.choice(self.jobs)
+            (call,) = [next(kinds)] if count in restart_at else self.rng.choices(list(calls), list(calls.values()))
+            self.doing = call.__name__
+            call(job, self.rng.choice(job.names))
+            self.check(f"after call {count}, {self.doing}")
+
+    def check(self, where):
+        handles = self.observer.list_parameters()
+        assert {name: each.steps for name, each in handles.items()} == {
+            name: each.steps for name, each in self.tables.items()
+        }, where
+        for name, table in self.tables.items():
+            self.check_value(self.observer.get(name), table, where)
+            assert handles[name].nbytes + 4096 == table.nbytes(), where
+        assert self.observer.list_checkpoints().keys() == self.checkpoints.keys(), where
+
+    def check_value(self, array, table, where=""):
+        assert array.shape == (table.rows, 2), where
+        assert (array[:ROWS] == table.value).all(), where
+        assert (array[ROWS:] == table.fill).all(), where
+
+    def expect(self, error, call, *arguments, **options):
+        """The call's result, or None if it has raised the error that the model foretold."""
+        self.outcomes[self.doing, error and error.__name__] += 1
+        if error is None:
+            return call(*arguments, **options) or True
+        with pytest.raises(error):
+            call(*arguments, **options)
+        return None
+
+    def in_a_hurry(self, call, *arguments, **options):
+        """With a deadline that falls at any moment of the call. Returns once the server is done with it."""
+        try:
+            return call(*arguments, **options, timeout=self.rng.uniform(0, 0.004)) or True
+        except DeadlineExceeded:
+            self.outcomes[self.doing, "timeout"] += 1
+            time.sleep(0.1)
+            self.observer.delete_checkpoint("which waits for saves and loads")
+            return None
+
+    def fits(self, **changed):
+        return sum(each.nbytes() for each in (self.tables | changed).values()) <= LIMIT
+
+    def hold(self, job, name, handle):
+        job.held[name] = Held(handle, self.tables[name].incarnation, self.tables[name].life)
+
+    def put(self, job, name):
+        name = self.rng.choice("abcd") if self.rng.random() < 0.1 else name
+        rows, fill, exists = (
+            self.rng.choice([ROWS, LARGE_ROWS]),
+            self.rng.randrange(9),
+            self.rng.choice(["error", "replace"]),
+        )
+        table, kind = Table(rows, fill, np.full((ROWS, 2), float(fill)), life=self.lives[-1]), self.rng.randrange(4)
+        value = Uniform((rows, 2), fill, fill, dtype="float64") if kind == 0 else np.full((rows, 2), float(fill))
+        error = AlreadyExists if exists == "error" and name in self.tables else None
+        error = error or (None if self.fits(**{name: table}) else TooLarge)
+        options = {"trainable": True, "exists": exists}
+        if kind == 1 and not error:
+            error, options["progress"] = ZeroDivisionError, lambda done, total: 1 / (total - done)
+        if handle := self.expect(error, job.client.put, name, value, **options):
+            self.tables[name], job.seen[name] = table, (table.life, None)
+            if name in job.names:
+                self.hold(job, name, handle)
+
+    def attach(self, job, name):
+        """It takes over from a job that has left a gradient."""
+        if (table := self.tables.get(name)) and table.gradient is not None:
+            like = Uniform((table.rows, 2), dtype="float64")
+            handle = job.client.put(name, like, trainable=True, exists="take_over")
+            table.incarnation, table.gradient, table.writer, table.trainer = next(_ids), None, None, None
+            job.seen[name] = table.life, None
+        elif handle := self.expect(None if table else NotFound, job.client.attach, name):
+            life, trained = job.seen.get(name, (table.life, None))
+            job.seen[name] = life, trained if trained == table.incarnation else None
+        if handle:
+            self.hold(job, name, handle)
+
+    def refusal_to_read(self, name, held):
+        if (table := self.tables.get(name)) is None:
+            return NotFound
+        return Conflict if table.is_restored and held.life not in self.lives else None
+
+    def refusal_to_train(self, name, held):
+        if (table := self.tables.get(name)) is None:
+            return NotFound
+        return Conflict if held.incarnation != table.incarnation or table.writer not in (None, held.id) else None
+
+    def read(self, job, name):
+        if held := job.held.get(name):
+            if error := self.refusal_to_read(name, held):
+                self.expect(error, job.client.get, held.handle)
+            else:
+                self.check_value(job.client.get(held.handle), self.tables[name])
+
+    def accumulate(self, job, name):
+        if not (held := job.held.get(name)):
+            return
+        row, upstream = self.rng.randrange(ROWS), [[float(self.rng.randrange(1, 9))] * 2]
+        error = self.refusal_to_train(name, held)
+        if self.expect(error, job.client.accumulate, "embedding", upstream, input=[row], weight=held.handle):
+            table = self.tables[name]
+            table.gradient = np.zeros((ROWS, 2)) if table.gradient is None else table.gradient
+            table.gradient[row] += upstream[0]
+            table.writer, table.trainer = held.id, job.id
+
+    def step(self, job, name):
+        restart = self.rng.random() < 0.1
+        for table in self.end_round(job, job.client.step, grows=True, restart=restart, **SGD):
+            if restart:
+                table.was_restarted |= table.momentum is not None
+                table.momentum, table.steps = None, 0
+            if table.gradient is not None:
+                table.momentum = table.gradient + (0 if table.momentum is None else table.momentum)
+                table.value, table.steps = table.value - table.momentum, table.steps + 1
+                table.life, table.saved_in = self.lives[-1], set()
+
+    def skip(self, job, name):
+        list(self.end_round(job, job.client.skip, grows=False))
+
+    def end_round(self, job, call, *, grows, **options):
+        """Yields the tables, if the call has its effect."""
+        if not (names := self.rng.sample(sorted(job.held), self.rng.randint(min(1, len(job.held)), len(job.held)))):
+            return
+        errors = {self.refusal_to_train(name, job.held[name]) for name in names}
+        error, handles = (
+            next((each for each in (NotFound, Conflict) if each in errors), None),
+            [job.held[name].handle for name in names],
+        )
+        if not error:
+            for name in names:
+                self.tables[name].writer, self.tables[name].trainer = job.held[name].id, job.id
+            grown = [
+                each.nbytes(stepped=grows and name in names and each.gradient is not None)
+                for name, each in self.tables.items()
+            ]
+            error = TooLarge if sum(grown) > LIMIT else None
+        if not error and self.rng.random() < 0.3:
+            if not (self.in_a_hurry(call, handles, **options) or job.client.settle(handles)):
+                self.make_rounds_certain(job, names)
+                return
+        elif not self.expect(error, call, handles, **options):
+            return
+        for name in names:
+            yield (table := self.tables[name])
+            table.gradient, table.writer, job.held[name].life = None, None, table.life
+            job.seen[name] = table.life, table.incarnation
+
+    def make_rounds_certain(self, job, names):
+        """A step that timed out may have reached the server or not, and so have made the job its tables' trainer."""
+        for name in names:
+            job.client.scale({job.held[name].handle: 1})
+
+    def save(self, job, name):
+        checkpoint = self.rng.choice("xy")
+        is_stale = any(
+            life not in self.lives
+            or (
+                name in self.tables
+                and not self.tables[name].is_restored
+                and trained not in (None, self.tables[name].incarnation)
+            )
+            for name, (life, trained) in job.seen.items()
+        )
+        error = NotFound if not self.tables else Conflict if is_stale else None
+        path = self.folder / "run-" / f"{checkpoint}.safetensors"
+        before = path.exists() and path.stat().st_mtime_ns
+        is_late = not error and self.rng.random() < 0.2 and not self.in_a_hurry(job.client.save, checkpoint)
+        if is_late and before == (path.exists() and path.stat().st_mtime_ns):
+            return
+        if self.expect(error, job.client.save, checkpoint):
+            self.record_checkpoint(checkpoint)
+            job.seen |= {name: (each.life, job.seen.get(name, (0, None))[1]) for name, each in self.tables.items()}
+
+    def record_checkpoint(self, checkpoint):
+        self.checkpoints[checkpoint] = {name: each.reloaded() for name, each in self.tables.items()}
+        self.damaged.discard(checkpoint)
+        for table in self.tables.values():
+            if table.saved_in is not None:
+                table.saved_in.add(checkpoint)
+
+    def load(self, job, name):
+        checkpoint = self.rng.choice(sorted({"x", *self.checkpoints}))
+        saved = self.checkpoints.get(checkpoint, {})
+        own = [name for name in job.names if name in saved]
+        only = own if own and checkpoint not in self.damaged and self.rng.random() < 0.5 else None
+        tables = {
+            name: saved[name].reloaded(life=self.lives[-1], saved_in={checkpoint} if saved[name].steps else None)
+            for name in only or saved
+        }
+        options = {"only": only, "take_over": self.rng.random() < 0.7}
+        others = {each.id for each in self.jobs} - {job.id}
+        if not saved:
+            error = NotFound
+        elif not options["take_over"] and any(
+            name in self.tables and self.tables[name].trainer in others for name in tables
+        ):
+            error = Conflict
+        else:
+            error = TooLarge if not self.fits(**tables) else StorageError if checkpoint in self.damaged else None
+        if not error and self.rng.random() < 0.3:
+            before = self.incarnations()
+            if not self.in_a_hurry(job.client.load, checkpoint, **options):
+                changed = {name for name, each in self.incarnations().items() if before.get(name) != each}
+                assert changed in (set(), tables.keys())
+                if not changed:
+                    return
+        if handles := self.expect(error, job.client.load, checkpoint, **options):
+            self.tables |= tables
+            job.seen |= dict.fromkeys(tables, (self.lives[-1], None))
+            for name in own:
+                self.hold(job, name, handles[name])
+
+    def incarnations(self):
+        return {name: each.ticket(0).incarnation for name, each in self.observer.list_parameters().items()}
+
+    def delete(self, job, name):
+        assert job.client.delete(name) == (self.tables.pop(name, None) is not None)
+        job.seen.pop(name, None)
+
+    def damage(self, job, name):
+        if whole := sorted(self.checkpoints.keys() - self.damaged):
+            self.damaged.add(checkpoint := self.rng.choice(whole))
+            path = self.folder / "run-" / f"{checkpoint}.safetensors"
+            path.write_bytes((data := path.read_bytes())[:-1] + bytes([data[-1] ^ 1]))
+
+    def leave(self, job, name):
+        job.client.close()
+        self.jobs[self.jobs.index(job)] = Job(self.address, job.names)
+
+    def stop(self, job, name):
+        self.server.process.terminate()
+        assert self.server.exit_status() == 0
+        if self.is_named:
+            self.at_last_stop = self.tables, self.lives
+        elif any(each.saved_in == set() for each in self.tables.values()):
+            self.record_checkpoint(self.server.log().split(".load('")[1].split("'")[0])
+        self.kill(job, name)
+
+    def kill(self, job, name):
+        assert "the server failed" not in self.server.log()
+        self.outcomes[self.doing, None] += 1
+        self.server.close()
+        self.start()
+        for client in self.observer, *[job.client for job in self.jobs]:
+            eventually(lambda client=client: not isinstance(client.futures.list_ops().exception(), LossdError))
+
+
+def run_history(seed, tmp_path, socket, length, restarts):
+    with contextlib.closing(History(seed, tmp_path, socket, is_named=seed % 2 == 0)) as history:
+        history.run(length, restarts)
+        assert history.server.metric("lossd_resident_bytes") == sum(each.nbytes() for each in history.tables.values())
+    return history.outcomes
+
+
+@pytest.fixture
+def socket(tmp_path_factory):
+    return tmp_path_factory.mktemp("s") / "s"
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_short_history(seed, tmp_path, socket):
+    outcomes = run_history(seed, tmp_path, socket, length=300, restarts=3)
+    assert {(call, None) for call in ("put", "accumulate", "step", "save", "load")} <= outcomes.keys()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("seed", range(2, 8))
+def test_a_long_history(seed, tmp_path, socket):
+    outcomes = run_history(seed, tmp_path, socket, length=3000, restarts=24)
+    print(sorted(outcomes.items(), key=str))
+    assert {"Conflict", "TooLarge", "StorageError", "NotFound", "timeout"} <= {outcome for _, outcome in outcomes}
