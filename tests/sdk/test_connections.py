@@ -148,6 +148,7 @@ def test_a_client_outlives_a_restart_of_its_server(unix):
         hot = client.forward(
             "one_hot", input=labels, num_classes=1000
         ).output  # its room is offered unasked from now on
+        first.wait_until_idle()  # since `queue` waits for the bytes in flight to rise
         first.shut()
         small, large = [first.queue(client.futures.cross_entropy, *problem(*shape)) for shape in (SMALL, LARGE)]
         blocking = first.queue(pool.submit, assert_works, client, LARGE, 2)
