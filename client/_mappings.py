@@ -60,7 +60,9 @@ class Region(Block):
             self._unshare(mmap.MAP_PRIVATE, self._descriptor)
 
     def abandon(self) -> None:
-        self._unshare(mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        """Let go of the file, unless it holds a result that could not be unshared."""
+        if self._result is None or self._result() is None:
+            self._unshare(mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
 
     def _unshare(self, flags: int, descriptor: int) -> None:
         self._remap(flags, descriptor)
