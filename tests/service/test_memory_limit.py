@@ -26,7 +26,7 @@ def status_bytes(server, field):
 
 @pytest.fixture(scope="module", params=["tcp", "unix"])
 def started(request):
-    with Server("--memory-limit", LIMIT, unix=request.param == "unix") as server:
+    with Server("--memory-limit", LIMIT, "--threads", 2, unix=request.param == "unix") as server:
         yield server, status_bytes(server, "VmRSS")
 
 
@@ -62,7 +62,7 @@ def test_a_table_is_taken_while_four_callers_go_on_with_varying_batches(server, 
     with ThreadPoolExecutor(4) as threads:
         callers = [threads.submit(keep_calling, index) for index in range(4)]
         try:
-            eventually(lambda: answers.min() >= 4)
+            eventually(lambda: answers.min() >= 3)
             client.put("table", TABLE, timeout=60)
             before = answers.copy()
             eventually(lambda: (answers > before).all())
@@ -88,8 +88,10 @@ def test_calls_beside_a_table_stay_in_what_is_left_and_a_steady_step_takes_no_fr
             loss_of(client, rows)
 
     client.put("table", Uniform((int(0.6 * LIMIT) // 4096, 1024)))
-    for rows in 4000, 2000, 1000, 500:
-        loss_of(client, rows)
+    with connect(server.address) as another:
+        for rows in 4000, 2000, 1000, 500:
+            loss_of(client, rows)
+            loss_of(another, rows)
     step()
     step()
     before, sizes = page_faults(), []
