@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
+from ..protos.addresses import absolute_path
 from ..protos.errors import LossdError, NotFound, StorageError, quoted
 from ..server.admission import in_units
 from ..server.parameters import checkpoint_files
 from ..server.parameters.checkpoint_files import Reader
 from ..server.parameters.state_folder import StateFolder
-from ..protos.addresses import absolute_path
 from .reporting import JsonOption, failure, table
 
 checkpoints = typer.Typer(help="List, verify and export the checkpoints in a state folder.", no_args_is_help=True)
@@ -114,7 +114,9 @@ def _verify(file: Path, label: str) -> bool:
 @checkpoints.command()
 def export(
     path: Folder,
-    output: Annotated[Path, typer.Option("--output", "-o", parser=absolute_path, metavar="FILE", help="What to write.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", parser=absolute_path, metavar="FILE", help="What to write.")
+    ],
     name: Annotated[str | None, typer.Argument(help="A checkpoint.", show_default="a named server's own file")] = None,
     run: Annotated[str | None, typer.Option("--run", help="Whose, if there are several runs.")] = None,
 ) -> None:

@@ -14,11 +14,10 @@ from typing import Annotated, Any
 
 import typer
 
-from ..protos.addresses import unix_path
+from ..protos.addresses import absolute_path, unix_path
 from ..server import Settings, StartupError, running
 from ..server.kernels import DeviceLost
 from ..server.logs import start_logging
-from ..protos.addresses import absolute_path
 from .reporting import failure
 from .stopping import exit_on_stop_signals, stop_signals
 

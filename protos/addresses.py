@@ -1,5 +1,6 @@
-"""Addresses as users write them: HOST:PORT or unix:PATH."""
+"""Addresses as users write them, HOST:PORT or unix:PATH, and paths."""
 
+import contextlib
 import ipaddress
 import os
 from pathlib import Path
@@ -8,12 +9,17 @@ from urllib.parse import quote
 CALLER = "lossd-caller"  # the metadata in which a client names itself
 
 
+def absolute_path(text: str | os.PathLike[str]) -> Path:
+    """`~` is the home folder, since no shell expands it in a variable, in quotes or after a colon."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111  # pathlib's raises for an unknown user
+    with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
+        path = path.absolute()
+    return path
+
+
 def unix_path(address: str) -> Path | None:
-    """`~` is the home folder, as in a shell, which does not expand it after a colon."""
     scheme, _, path = address.strip().partition(":")
-    if scheme.lower() != "unix":
-        return None
-    return Path(os.path.expanduser(path.removeprefix("//"))).absolute()  # noqa: PTH111  # pathlib's may raise
+    return absolute_path(path.removeprefix("//")) if scheme.lower() == "unix" else None
 
 
 def host_and_port(address: str) -> tuple[str, int] | None:

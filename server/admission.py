@@ -72,6 +72,10 @@ class Budget:
     def release_resident(self, nbytes: int) -> None:
         self.resident -= nbytes
 
+    def charge_to_calls(self, nbytes: int) -> None:
+        """Resident memory that was just released, and that calls in flight still use. `release` ends that."""
+        self.in_flight += nbytes
+
     def _refusal(self, nbytes: int, others: int, need: str, advice: str) -> LossdError:
         if nbytes <= self.room:
             return Overloaded(

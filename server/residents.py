@@ -1,6 +1,7 @@
 """The resident parameters of a server from its start to its stop."""
 
 import contextlib
+import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,7 @@ async def open_residents(
         "resident_parameters": ("Parameters that the server holds.", store.count),
     }
     metrics.watch(gauges, {})
-    folder = StateFolder(settings.state_dir or default_state_dir(settings.name))
+    folder = StateFolder(settings.state_dir or _default_state_dir(settings.name))
     claims, heartbeats = Claims(store, folder), Heartbeats()
     residents = Residents(store, Rounds(store), claims, heartbeats, Checkpoints(store, folder, claims, heartbeats))
     with contextlib.ExitStack() as stack:
@@ -66,5 +67,8 @@ async def open_residents(
                 await restarts.save_unsaved_runs(store, residents.checkpoints, folder, settings.drain_seconds)
 
 
-def default_state_dir(name: str | None) -> Path:
-    return platformdirs.user_state_path("lossd") / file_name(name or "default")
+def _default_state_dir(name: str | None) -> Path:
+    try:
+        return platformdirs.user_state_path("lossd") / file_name(name or "default")
+    except RuntimeError:  # a user without a home folder, as in some containers
+        return Path(os.devnull, "no-home-folder")

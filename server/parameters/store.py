@@ -110,7 +110,7 @@ class Store:
         gone.is_gone, nbytes = True, gone.memory.nbytes
         gone.memory.shrink_to(0)
         if nbytes and (gone.value_lock.is_held() or gone.grad_lock.is_held()):
-            self.budget.in_flight += nbytes
+            self.budget.charge_to_calls(nbytes)
             self._lingering.add(task := asyncio.create_task(self._free_when_unused(gone, nbytes)))
             task.add_done_callback(self._lingering.discard)
         return True
