@@ -1,48 +1,43 @@
-"""A checkpoint's save and load, and the share of their time that its checksums take."""
+"""A checkpoint's save and load, beside a server whose hash function does nothing."""
 
+import contextlib
+import functools
 import statistics
 import tempfile
 import time
 
-import numpy as np
 from harness import alternate, lossd_server, milliseconds, print_heading, print_row
-from xxhash import xxh3_64_hexdigest
 
 from lossd.client import Normal, connect
-from lossd.server.parameters.checkpoint_files import BLOCK_BYTES
 
-NBYTES = 2**30
-
-
-def timed(call, *arguments):
-    def measure():
-        started = time.perf_counter()
-        call(*arguments)
-        return time.perf_counter() - started
-
-    return measure
+NO_HASHING = "import xxhash; xxhash.xxh3_64_hexdigest = lambda data: '0' * 16"
 
 
-def hash_blocks(data):
-    """From main memory, which is slower than from the cache in which a load has just put a block."""
-    for start in range(0, len(data), BLOCK_BYTES):
-        xxh3_64_hexdigest(data[start : start + BLOCK_BYTES].data)
-
-
-def measure(memory_limit, calls):
-    data = np.ones(NBYTES, np.uint8)
+@contextlib.contextmanager
+def client_with_a_checkpoint(memory_limit, prelude=""):
     with tempfile.TemporaryDirectory() as folder:
         options = "--state-dir", folder, "--memory-limit", memory_limit
-        with lossd_server("unix", options=options) as (address, _), connect(address) as client:
-            client.put("table", Normal((NBYTES // 256, 64)))
+        with lossd_server("unix", options=options, prelude=prelude) as (address, _), connect(address) as client:
+            client.put("table", Normal((2**22, 64)))
             client.save("last")
-            for work, (call, passes) in calls.items():
-                whole, hashing = alternate(timed(getattr(client, call), "last"), timed(hash_blocks, data), rounds=5)
-                whole, hashing = statistics.median(whole), passes * statistics.median(hashing)
-                print_row(work, milliseconds(whole), milliseconds(hashing), f"{hashing / whole:.0%}")
+            yield client
+
+
+def timed(call):
+    started = time.perf_counter()
+    call("last")
+    return time.perf_counter() - started
+
+
+def compare(work, call, memory_limit):
+    with client_with_a_checkpoint(memory_limit) as checked, client_with_a_checkpoint(memory_limit, NO_HASHING) as bare:
+        times = alternate(*[functools.partial(timed, getattr(client, call)) for client in (checked, bare)], rounds=15)
+    whole, without = map(statistics.median, times)
+    print_row(work, milliseconds(whole), milliseconds(without), f"{1 - without / whole:.0%}")
 
 
 if __name__ == "__main__":
-    print_heading("1 GiB", "Time", "Hashing its bytes alone", "Share")
-    measure("3GiB", {"save": ("save", 1), "load": ("load", 1)})
-    measure("1.5GiB", {"load in place, which reads twice": ("load", 2)})
+    print_heading("1 GiB", "Time", "Without checksums", "Their share")
+    compare("save", "save", "3GiB")
+    compare("load", "load", "3GiB")
+    compare("load in place, which reads twice", "load", "1.5GiB")

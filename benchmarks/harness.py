@@ -26,13 +26,21 @@ SECONDS_A_TURN = 0.4
 
 
 @contextlib.contextmanager
-def lossd_server(transport, device="cpu", options=()):
+def lossd_server(transport, device="cpu", options=(), prelude=""):
     """A fresh server with default settings on "tcp" or "unix". Yields its address and process id."""
     with tempfile.TemporaryDirectory() as folder:
         listen = f"unix:{folder}/socket" if transport == "unix" else "127.0.0.1:0"
         flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning", "--device", device]
         with subprocess.Popen(
-            [sys.executable, "-m", "lossd.cli", "serve", *flags, *options], stdout=subprocess.PIPE
+            [
+                sys.executable,
+                "-c",
+                f"{prelude}\nfrom lossd.cli.__main__ import main\nmain()",
+                "serve",
+                *flags,
+                *options,
+            ],
+            stdout=subprocess.PIPE,
         ) as process:
             try:
                 yield json.loads(process.stdout.readline())["listen"], process.pid

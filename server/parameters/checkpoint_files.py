@@ -121,15 +121,15 @@ class Reader:
             if self._checksums is not None and xxh3_64_hexdigest(block.data) != self._checksums[key][digits]:
                 raise ValueError(f"the tensor {quoted(key)} is damaged: block {index} does not match its checksum")
 
-    def blocks(self, key: str) -> Iterator[Array]:
-        """A tensor's bytes. Each block overwrites the last."""
+    def blocks(self, key: str, share: slice = slice(None)) -> Iterator[Array]:
+        """A tensor's bytes, or a share of its blocks. Each overwrites the last."""
         starts, buffer = _block_starts(self.specs[key]), np.empty(BLOCK_BYTES, np.uint8)
-        for index, start in enumerate(starts):
-            self.read_block(key, index, block := buffer[: starts.stop - start])
+        for index in range(len(starts))[share]:
+            self.read_block(key, index, block := buffer[: starts.stop - starts[index]])
             yield block
 
-    def blocks_of(self, entries: Sequence[Entry]) -> Iterator[Array]:
-        return (block for entry in entries for key in entry.tensors() for block in self.blocks(key))
+    def blocks_of(self, entries: Sequence[Entry], share: slice = slice(None)) -> Iterator[Array]:
+        return (block for entry in entries for key in entry.tensors() for block in self.blocks(key, share))
 
     def _read_metadata(self, metadata: Mapping[str, str]) -> list[Entry]:
         if (version := metadata.get(_VERSION)) not in ("1", "2"):

@@ -135,9 +135,7 @@ class _Checkpoint(Source):
         return True
 
     async def secure(self) -> None:
-        blocks = self._reader.blocks_of(self.entries)
-        while await on_thread(next, blocks, None) is not None:
-            pass
+        await transfers.verify(self._store.storage, self._reader, self.entries)
 
     async def build(self) -> list[Parameter]:
         parameters = [await transfers.read(self._store, self._reader, entry) for entry in self.entries]

@@ -68,9 +68,9 @@ class TensorFile:
         self._file.close()
 
     def read_into(self, key: str, offset: int, buffer: Array) -> None:
-        """Fill a buffer with a tensor's bytes from `offset` on."""
-        self._file.seek(len(self.header) + self._tensors[key]["data_offsets"][0] + offset)
-        if self._file.readinto(buffer.data) < buffer.nbytes:
+        """Fill a buffer with a tensor's bytes from `offset` on. Threads may do so side by side."""
+        start = len(self.header) + self._tensors[key]["data_offsets"][0] + offset
+        if os.preadv(self._file.fileno(), [buffer.data], start) < buffer.nbytes:
             raise ValueError("it was cut short while it was read")
 
 

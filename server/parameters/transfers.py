@@ -1,8 +1,9 @@
 """Moves parameters between the device and a checkpoint's file, a block at a time."""
 
+import asyncio
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,6 +18,8 @@ from .storage import Storage, chunks
 from .store import Store
 from .tensor_files import AtomicFile
 from .waiting import on_thread
+
+_MOST_READERS = 4
 
 
 def _entry(parameter: Parameter) -> Entry:
@@ -71,6 +74,31 @@ async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:
     return parameter
 
 
+async def verify(storage: Storage, reader: Reader, entries: Sequence[Entry]) -> None:
+    await _side_by_side(storage, functools.partial(_verify_share, reader, entries))
+
+
+async def _verify_share(reader: Reader, entries: Sequence[Entry], share: slice) -> None:
+    blocks = reader.blocks_of(entries, share)
+    while await on_thread(next, blocks, None) is not None:
+        pass
+
+
 async def _fill(storage: Storage, array: DeviceArray, reader: Reader, key: str) -> None:
-    for index, part in enumerate(chunks(array, BLOCK_BYTES)):
+    await _side_by_side(storage, functools.partial(_fill_share, storage, array, reader, key))
+
+
+async def _fill_share(storage: Storage, array: DeviceArray, reader: Reader, key: str, share: slice) -> None:
+    for index, part in list(enumerate(chunks(array, BLOCK_BYTES)))[share]:
         await storage.fill(array, part, functools.partial(reader.read_block, key, index))
+
+
+async def _side_by_side(storage: Storage, work: Callable[[slice], Coroutine[None, None, None]]) -> None:
+    """Deal blocks out to several readers, so that one hashes while another waits for the disk."""
+    readers = min(storage.backend.workers, _MOST_READERS)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for first in range(readers):
+                group.create_task(work(slice(first, None, readers)))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

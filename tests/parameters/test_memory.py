@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.servers import Server, eventually
 
-from lossd.client import AlreadyExists, Conflict, DeadlineExceeded, Normal, Unauthenticated, connect
+from lossd.client import AlreadyExists, Conflict, DeadlineExceeded, Normal, StorageError, Unauthenticated, connect
 
 TOKEN = "for-the-test"
 SHAPE, NBYTES = (2**19, 64), 2**27
@@ -20,6 +20,7 @@ def server(tmp_path_factory):
     """Its garbage collector is off, so a reference cycle is a leak."""
     flags = "--state-dir", tmp_path_factory.mktemp("state"), "--memory-limit", "2GiB"
     with Server(*flags, prelude="import gc; gc.disable()", env={"LOSSD_TOKEN": TOKEN}) as server:
+        server.folder = flags[1]
         yield server
         assert "the server failed" not in server.log()
 
@@ -80,6 +81,19 @@ def test_a_call_that_failed_does_not_keep_a_deleted_table(server, client, failur
     client.delete("t")
     eventually(lambda: memory(server.process.pid) < before + NBYTES / 3, seconds=10)
     eventually(lambda: server.metric("lossd_resident_bytes") == 0)
+
+
+def test_a_load_that_failed_keeps_nothing_of_what_it_read(server, client, run):
+    client.put("t", ONES)
+    client.save("damaged")
+    client.delete("t")
+    with (server.folder / f"run-{run}" / "damaged.safetensors").open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\1")
+    before = memory(server.process.pid)
+    with pytest.raises(StorageError):
+        client.load("damaged")
+    eventually(lambda: memory(server.process.pid) < before + NBYTES / 3, seconds=10)
 
 
 def test_drawing_ends_when_its_caller_leaves(server, client):
