@@ -25,7 +25,7 @@ from lossd.client import connect
 from lossd.server import Settings
 from lossd.server.kernels import Launch, SoftmaxOptions
 from lossd.server.kernels.cuda import CudaBackend
-from lossd.server.ops.softmax import row_softmax
+from lossd.server.ops.loss.softmax import row_softmax
 
 DEVICE = "cuda"
 KERNEL_SHAPES = (8192, 128_256), (16_384, 50_257)

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 import trustme
 
 from lossd.client import TLS, connect
-from lossd.server.settings import usable_cpus
+from lossd.server.app.settings import usable_cpus
 
 ROUNDS = 7
 SECONDS_A_TURN = 0.4

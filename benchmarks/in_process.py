@@ -9,9 +9,9 @@ from lossd.protos.attributes import encode_attributes
 from lossd.protos.pool import Pool, private_block
 from lossd.protos.tensors import Spec, encode_specs
 from lossd.server import Settings
-from lossd.server.batches import run_batch
+from lossd.server.engine.plans import judge
 from lossd.server.kernels.cpu import CpuBackend
-from lossd.server.plans import judge
+from lossd.server.scheduling.batches import run_batch
 
 
 class Kernels:

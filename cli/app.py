@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..server.version import VERSION
+from lossd.server.version import VERSION
+
 from .bench import bench
 from .checkpoints import checkpoints
 from .demo import demo

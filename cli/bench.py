@@ -17,7 +17,8 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from ..client import Client, LossdError, PrivateServer, connect
+from lossd.client import Client, LossdError, PrivateServer, connect
+
 from .reporting import JsonOption, MetricsOption, failure, metrics_pages, milliseconds, table
 from .samples import NoMetrics, Samples
 from .workloads import WORKLOADS, Arguments, Draw

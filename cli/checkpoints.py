@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from ..protos.addresses import absolute_path
-from ..protos.errors import LossdError, NotFound, StorageError, quoted
-from ..server.admission import in_units
-from ..server.parameters import checkpoint_files
-from ..server.parameters.checkpoint_files import Reader
-from ..server.parameters.state_folder import StateFolder
+from lossd.protos.addresses import absolute_path
+from lossd.protos.errors import LossdError, NotFound, StorageError, quoted
+from lossd.server.memory.budget import in_units
+from lossd.server.parameters.checkpoints import format as checkpoint_files
+from lossd.server.parameters.checkpoints.format import Reader
+from lossd.server.parameters.checkpoints.state_folder import StateFolder
+
 from .reporting import JsonOption, failure, table
 
 checkpoints = typer.Typer(help="List, verify and export the checkpoints in a state folder.", no_args_is_help=True)

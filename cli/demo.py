@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
-from ..client import Client, PrivateServer, Unavailable, connect
-from ..protos.tensors import Array
+from lossd.client import Client, PrivateServer, Unavailable, connect
+from lossd.protos.tensors import Array
+
 from .language_model import CONTEXT, Corpus, Model
 from .reporting import failure
 from .samples import Samples

@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from ..protos.tensors import Array
+from lossd.protos.tensors import Array
 
 CONTEXT = 3  # words that the model sees
 _VOCABULARY, _EMBEDDING, _HIDDEN = 2000, 32, 96

@@ -8,9 +8,9 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from ..protos import lossd_pb2 as pb
-from ..protos.attributes import decode_attribute
-from ..server import describe_ops
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.attributes import decode_attribute
+from lossd.server import describe_ops
 
 
 def ops(

@@ -7,7 +7,8 @@ import typer
 from rich import box
 from rich.table import Table
 
-from ..server import Settings
+from lossd.server import Settings
+
 from .samples import NoMetrics, replicas_behind
 
 MetricsOption = Annotated[

@@ -11,8 +11,8 @@ from typing import Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ..protos.addresses import host_and_port
-from ..protos.lookup import servers_behind
+from lossd.protos.addresses import host_and_port
+from lossd.protos.lookup import servers_behind
 
 _TIMEOUT_SECONDS = 5.0
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

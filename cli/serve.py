@@ -14,10 +14,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..protos.addresses import absolute_path, unix_path
-from ..server import Settings, StartupError, running
-from ..server.kernels import DeviceLost
-from ..server.logs import start_logging
+from lossd.protos.addresses import absolute_path, unix_path
+from lossd.server import Settings, StartupError, running
+from lossd.server.kernels import DeviceLost
+from lossd.server.telemetry.logs import start_logging
+
 from .reporting import failure
 from .stopping import exit_on_stop_signals, stop_signals
 

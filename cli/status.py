@@ -9,8 +9,9 @@ import typer
 from rich.console import Console
 from rich.live import Live
 
-from ..client import Handle, LossdError, connect
-from ..server import Settings
+from lossd.client import Handle, LossdError, connect
+from lossd.server import Settings
+
 from .reporting import JsonOption, MetricsOption, listed, metrics_pages, milliseconds
 from .samples import NoMetrics, Samples
 from .status_view import Report, render

@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from ..server.admission import in_units
+from lossd.server.memory.budget import in_units
+
 from .reporting import table
 
 Report = dict[str, Any]

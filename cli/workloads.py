@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..protos.tensors import Array
+from lossd.protos.tensors import Array
 
 Arguments = dict[str, Any]
 

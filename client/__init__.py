@@ -4,7 +4,7 @@ with connect() as client:
     out = client.cross_entropy(logits, target)  # out.loss, out.grad, out.total_weight
 """
 
-from ..protos.errors import (
+from lossd.protos.errors import (
     AlreadyExists,
     Cancelled,
     Conflict,
@@ -18,13 +18,14 @@ from ..protos.errors import (
     Unauthenticated,
     Unavailable,
 )
-from ..protos.tensors import Spec
+from lossd.protos.tensors import Spec
+
 from ._client import Client, connect
-from ._credentials import TLS
 from ._handles import Handle, Normal, Uniform
 from ._parameters import Checkpoint
 from ._private import PrivateServer
 from ._results import Results
+from ._transports.grpc.credentials import TLS
 
 __all__ = [
     "TLS",

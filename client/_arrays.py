@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..protos.errors import InvalidArgument, quoted
-from ..protos.tensors import BFLOAT16, Array
+from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.tensors import BFLOAT16, Array
 
 _DLPACK_CPU = 1
 _BYTES_FOR_A_THREAD = 4 * 1024**2

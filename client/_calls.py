@@ -4,9 +4,10 @@ import abc
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
-from ..protos import lossd_pb2 as pb
-from ..protos.errors import InvalidArgument, quoted
-from ..protos.tensors import Array, Spec, decode_specs
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.tensors import Array, Spec, decode_specs
+
 from ._arrays import as_array
 from ._handles import Handle
 from ._headers import Request, call_request, could_be_attribute, infer_shape_request, names

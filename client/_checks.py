@@ -5,7 +5,7 @@ import numbers
 import operator
 from typing import Any
 
-from ..protos.errors import InvalidArgument, quoted
+from lossd.protos.errors import InvalidArgument, quoted
 
 _LONGEST_TIMEOUT = 1e8  # three years, which gRPC can still express
 

@@ -9,25 +9,26 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from ..protos import lossd_pb2 as pb
-from ..protos.addresses import unix_path
-from ..protos.errors import Cancelled, InvalidArgument, LossdError, quoted
-from ..protos.lossd_pb2_grpc import LossServiceStub
-from ..protos.tensors import Array, Spec
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.addresses import unix_path
+from lossd.protos.errors import Cancelled, InvalidArgument, LossdError, quoted
+from lossd.protos.lossd_pb2_grpc import LossServiceStub
+from lossd.protos.tensors import Array, Spec
+
+from ._background import start_errand
 from ._calls import Calls, Declarations
 from ._checks import checked_name, checked_seconds
-from ._credentials import TLS, Credentials, File, chosen_tls, variable
-from ._errands import start_errand
-from ._exchange import Exchange, Outcome
-from ._future import CallFuture, failed
+from ._concurrency.future import CallFuture, failed
+from ._concurrency.signals import receive, uninterrupted
+from ._concurrency.timers import DeliveryThread
 from ._headers import Request
-from ._link import Link
 from ._private import PrivateServer
 from ._results import Results
-from ._route import Route, split_addresses
-from ._signals import receive, uninterrupted
-from ._timers import DeliveryThread
+from ._session import Link
 from ._training import TrainingCalls
+from ._transports.grpc.credentials import TLS, Credentials, File, chosen_tls, variable
+from ._transports.grpc.exchange import Exchange, Outcome
+from ._transports.grpc.route import Route, split_addresses
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

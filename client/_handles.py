@@ -6,10 +6,11 @@ from collections.abc import Iterable
 
 from numpy.typing import DTypeLike
 
-from ..protos import lossd_pb2 as pb
-from ..protos import parameters_pb2 as messages
-from ..protos.errors import Conflict, InvalidArgument, quoted
-from ..protos.tensors import Spec, dtype_of
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import Conflict, InvalidArgument, quoted
+from lossd.protos.tensors import Spec, dtype_of
+
 from ._checks import checked_number
 
 

@@ -7,10 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ..protos import lossd_pb2 as pb
-from ..protos.attributes import encode_attributes
-from ..protos.errors import InvalidArgument, quoted
-from ..protos.tensors import Array, Slot, Spec, decode_specs, encode_specs
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.attributes import encode_attributes
+from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.tensors import Array, Slot, Spec, decode_specs, encode_specs
+
 from ._handles import Handle
 
 Request: TypeAlias = tuple[bytes, list[Array]]  # a call's header, and the tensors that it sends

@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from ..protos.errors import LossdError
+from lossd.protos.errors import LossdError
 
 _PERIOD_SECONDS = 1.0
 TIMEOUT_SECONDS = 0.5  # less than a fork waits for a call

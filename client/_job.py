@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..protos import lossd_pb2 as pb
-from ..protos import parameters_pb2 as messages
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos import parameters_pb2 as messages
+
 from ._handles import Handle
 
 Seen = messages.SaveRequest.Seen

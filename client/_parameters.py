@@ -7,21 +7,22 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from ..protos import lossd_pb2 as pb
-from ..protos import parameters_pb2 as messages
-from ..protos.errors import Conflict, InvalidArgument, NotFound, quoted
-from ..protos.parameters_pb2_grpc import ParameterServiceStub
-from ..protos.tensors import Array, Spec, encode_specs
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import Conflict, InvalidArgument, NotFound, quoted
+from lossd.protos.parameters_pb2_grpc import ParameterServiceStub
+from lossd.protos.tensors import Array, Spec, encode_specs
+
 from ._arrays import as_array
 from ._calls import Calls, Names, Tensor
 from ._checks import checked_flag, checked_name, checked_place
+from ._concurrency.signals import uninterrupted
 from ._handles import Drawn, Handle
 from ._headers import names
-from ._link import Link
 from ._results import Results
-from ._rpcs import Rpc
-from ._signals import uninterrupted
-from ._transfers import Progress, download, upload
+from ._session import Link
+from ._transports.grpc.rpcs import Rpc
+from ._transports.grpc.transfers import Progress, download, upload
 
 _IF_EXISTS = {
     "error": messages.IF_EXISTS_UNSPECIFIED,

@@ -12,9 +12,10 @@ import threading
 import weakref
 from typing import IO, Self
 
-from ..protos.errors import InvalidArgument, Unavailable, quoted
+from lossd.protos.errors import InvalidArgument, Unavailable, quoted
+
 from ._checks import checked_flag
-from ._credentials import File, variable
+from ._transports.grpc.credentials import File, variable
 
 _log = logging.getLogger("lossd.server")
 

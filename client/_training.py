@@ -6,18 +6,19 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from ..protos import lossd_pb2 as pb
-from ..protos import parameters_pb2 as messages
-from ..protos.attributes import encode_attributes
-from ..protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError, NotFound, TooLarge, quoted
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.attributes import encode_attributes
+from lossd.protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError, NotFound, TooLarge, quoted
+
+from ._background import wait_for_errands
 from ._calls import Names, Tensor
 from ._checks import checked_flag, checked_number
-from ._errands import wait_for_errands
+from ._concurrency.signals import uninterrupted
 from ._handles import Handle
 from ._headers import names, plain_attributes
 from ._job import OpenStep
 from ._parameters import ParameterCalls
-from ._signals import uninterrupted
 
 Handles: TypeAlias = Handle | Iterable[Handle]
 Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]

@@ -9,30 +9,18 @@ from support.servers import run_python
 
 ROOT = Path(__file__).parents[1]
 
-TASKS = ["protos", "server.kernels", "server.task"]
-SCHEDULING = [*TASKS, "server.failures", "server.policy", "server.batches"]
-BELOW_HANDLERS = [
-    *SCHEDULING,
-    "server.scheduler",
-    "server.ops",
-    "server.admission",
-    "server.plans",
-]
+# The server's layers, from the bottom up. Each may import those below it.
+LAYERS = ["kernels", "version", "telemetry", "memory", "scheduling", "ops", "parameters", "engine", "rpc", "app"]
 
 # What each part may import from lossd, beside itself.
 ALLOWED = {
+    **{f"server.{layer}": ["protos", *[f"server.{each}" for each in LAYERS[:n]]] for n, layer in enumerate(LAYERS)},
+    "server.kernels": [],
+    "server.ops": ["protos", "server.kernels", "server.scheduling.task"],
+    "server.ops.core": ["protos", "server.kernels", "server.scheduling.task"],
     "protos": [],
     "client": ["protos"],
-    "server": ["protos"],
-    "server.kernels": [],
-    "server.task": TASKS,
-    "server.ops": TASKS,
-    "server.policy": ["server.task"],
-    "server.logs": ["protos"],
-    "server.failures": ["protos", "server.kernels", "server.logs"],
-    "server.batches": [*TASKS, "server.failures"],
-    "server.scheduler": SCHEDULING,
-    "server.parameters": BELOW_HANDLERS,
+    "client._concurrency": ["protos"],
 }
 
 
@@ -62,6 +50,10 @@ def imports_of(part, *packages):
 def test_a_part_imports_only_those_below_it(part):
     allowed = [f"lossd.{each}" for each in (part, *ALLOWED[part])]
     assert imports_of(part, "lossd") - imports_of(part, *allowed) == set()
+
+
+def test_every_part_of_the_server_is_a_layer():
+    assert {path.stem for path in (ROOT / "server").iterdir() if not path.name.startswith(("_", "py."))} == set(LAYERS)
 
 
 def test_kernels_know_nothing_of_protobuf():

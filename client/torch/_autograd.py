@@ -7,8 +7,9 @@ from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 import torch
 from torch import Tensor
 
-from ...protos.errors import Conflict, InvalidArgument, quoted
-from .._client import Client
+from lossd.client._client import Client
+from lossd.protos.errors import Conflict, InvalidArgument, quoted
+
 from ._clients import default_client
 from ._parameters import Parameter
 

@@ -3,7 +3,7 @@
 import functools
 import threading
 
-from .._client import Client, connect
+from lossd.client._client import Client, connect
 
 _lock = threading.Lock()
 _connect_once = functools.cache(connect)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._client import Client
+from lossd.client._client import Client
+
 from ._autograd import Tensors, eager
 from ._ops import Plain
 from ._parameters import Parameter, input_of

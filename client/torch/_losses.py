@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...protos.errors import InvalidArgument
-from .._calls import Names
-from .._checks import checked_flag
-from .._client import Client
-from .._headers import names
+from lossd.client._calls import Names
+from lossd.client._checks import checked_flag
+from lossd.client._client import Client
+from lossd.client._headers import names
+from lossd.protos.errors import InvalidArgument
+
 from ._autograd import eager
 from ._loss_rules import CrossEntropy, GuessingCrossEntropy, LinearCrossEntropy, NegativeLogLikelihood, class_axis
 from ._ops import Plain

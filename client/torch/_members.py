@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...protos.errors import Conflict, InvalidArgument
-from .._client import Client
-from .._handles import Handle
-from .._signals import uninterrupted
-from .._training import WRITE_GRACE_SECONDS
+from lossd.client._client import Client
+from lossd.client._concurrency.signals import uninterrupted
+from lossd.client._handles import Handle
+from lossd.client._training import WRITE_GRACE_SECONDS
+from lossd.protos.errors import Conflict, InvalidArgument
+
 from ._autograd import eager
 from ._parameters import Parameter
 

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .._client import Client
+from lossd.client._client import Client
+
 from ._losses import chosen_reduction, cross_entropy, nll_loss
 
 

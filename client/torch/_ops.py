@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._calls import Names
-from .._client import Client
-from .._headers import names
+from lossd.client._calls import Names
+from lossd.client._client import Client
+from lossd.client._headers import names
+
 from ._autograd import Rule, Tensors, eager
 from ._parameters import Parameter
 from ._tensors import to_gradient, to_tensors

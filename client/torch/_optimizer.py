@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from ...protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
-from .._checks import checked_flag
-from .._signals import uninterrupted
-from .._training import WRITE_GRACE_SECONDS
+from lossd.client._checks import checked_flag
+from lossd.client._concurrency.signals import uninterrupted
+from lossd.client._training import WRITE_GRACE_SECONDS
+from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
+
 from ._autograd import eager
 from ._members import Group, Members
 from ._parameters import Parameter

@@ -7,10 +7,11 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from ...protos.errors import InvalidArgument, LossdError, NotFound, quoted
-from .._checks import checked_flag
-from .._client import Client
-from .._handles import Drawn, Handle
+from lossd.client._checks import checked_flag
+from lossd.client._client import Client
+from lossd.client._handles import Drawn, Handle
+from lossd.protos.errors import InvalidArgument, LossdError, NotFound, quoted
+
 from ._clients import default_client
 from ._tensors import tensor_of, to_tensor
 

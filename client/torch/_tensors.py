@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...protos.errors import InvalidArgument, quoted
-from ...protos.tensors import BFLOAT16, Array
-from .._arrays import as_array
+from lossd.client._arrays import as_array
+from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.tensors import BFLOAT16, Array
 
 
 def to_tensor(array: Array, device: torch.device) -> Tensor:

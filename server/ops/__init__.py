@@ -1,15 +1,15 @@
 """What each op means. To add one, declare it in its family's module and list it here."""
 
-from .activations import LEAKY_RELU, PRELU, RELU
-from .blocks import BATCH_TO_SPACE_ND, SPACE_TO_BATCH_ND
-from .convolution_layouts import CONVOLUTIONS
-from .declaration import Op
-from .embeddings import EMBEDDING, EMBEDDING_BAG
-from .heads import LINEAR_CROSS_ENTROPY, LINEAR_TOP_K
-from .losses import CROSS_ENTROPY, NLL_LOSS
-from .one_hot import ONE_HOT
-from .padding import PAD
-from .softmax import LOG_SOFTMAX
+from .core.declaration import Op
+from .embedding.declarations import EMBEDDING, EMBEDDING_BAG
+from .embedding.one_hot import ONE_HOT
+from .head.declarations import LINEAR_CROSS_ENTROPY, LINEAR_TOP_K
+from .loss.declarations import CROSS_ENTROPY, NLL_LOSS
+from .loss.softmax import LOG_SOFTMAX
+from .nn.activations import LEAKY_RELU, PRELU, RELU
+from .nn.blocks import BATCH_TO_SPACE_ND, SPACE_TO_BATCH_ND
+from .nn.convolution_layouts import CONVOLUTIONS
+from .nn.padding import PAD
 
 _FAMILIES = (
     (NLL_LOSS, CROSS_ENTROPY, LINEAR_CROSS_ENTROPY, LINEAR_TOP_K, LOG_SOFTMAX),

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...protos import lossd_pb2 as pb
-from ...protos import parameters_pb2
-from ...protos.errors import Conflict, InvalidArgument, quoted
-from ...protos.tensors import Array, Spec, dtype_code
-from ..kernels import DeviceArray
-from ..ops.declaration import GradientSum
-from ..ops.segments import starts_of_runs
-from ..ops.stages import sizes
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos import parameters_pb2
+from lossd.protos.errors import Conflict, InvalidArgument, quoted
+from lossd.protos.tensors import Array, Spec, dtype_code
+from lossd.server.kernels import DeviceArray
+from lossd.server.ops.core.declaration import GradientSum
+from lossd.server.ops.core.stages import sizes
+from lossd.server.ops.embedding.segments import starts_of_runs
+
 from .locks import RWLock
 from .reservations import OBJECT_BYTES, Reservation, bytes_of
 

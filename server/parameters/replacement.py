@@ -5,8 +5,9 @@ import contextlib
 import logging
 from collections.abc import Sequence
 
-from ...protos.errors import StorageError
-from ..failures import as_failure
+from lossd.protos.errors import StorageError
+from lossd.server.telemetry.failures import as_failure
+
 from .parameter import Name, Parameter
 from .reservations import Reservation
 from .store import Store, lock_current

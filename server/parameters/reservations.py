@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from ...protos.tensors import Spec
-from ..admission import Budget
-from ..ops.stages import byte_count
+from lossd.protos.tensors import Spec
+from lossd.server.memory.budget import Budget
+from lossd.server.ops.core.stages import byte_count
 
 OBJECT_BYTES = 4096  # of any parameter, so that empty ones cannot pile up for free
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ...protos.tensors import Array
-from ..kernels import Backend, DeviceArray, Launch, Shared
-from ..ops.stages import Stage, task_of
-from ..scheduler import Scheduler
+from lossd.protos.tensors import Array
+from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
+from lossd.server.ops.core.stages import Stage, task_of
+from lossd.server.scheduling.scheduler import Scheduler
+
 from .waiting import on_thread, to_the_end
 
 CHUNK_BYTES = 2 * 1024**2  # that move at a time, so that no tensor is ever held twice

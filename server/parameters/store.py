@@ -5,11 +5,12 @@ import contextlib
 import secrets
 from collections.abc import Callable, Iterable, Sequence
 
-from ...protos import lossd_pb2 as pb
-from ...protos.errors import Conflict, InvalidArgument, NotFound, quoted
-from ...protos.tensors import Spec
-from ..admission import Budget
-from ..ops.stages import sizes
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos.errors import Conflict, InvalidArgument, NotFound, quoted
+from lossd.protos.tensors import Spec
+from lossd.server.memory.budget import Budget
+from lossd.server.ops.core.stages import sizes
+
 from .locks import holding
 from .parameter import Name, Parameter
 from .reservations import Reservation

@@ -10,20 +10,21 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...protos import lossd_pb2 as pb
-from ...protos import parameters_pb2 as messages
-from ...protos.errors import AlreadyExists, InvalidArgument, TooLarge, quoted
-from ...protos.tensors import FLOATS, Slot, Spec, decode_spec
-from ..kernels import DeviceArray, Launch, arithmetic_type
-from ..ops.stages import Stage, in_waves
-from .claims import Claims
+from lossd.protos import lossd_pb2 as pb
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import AlreadyExists, InvalidArgument, TooLarge, quoted
+from lossd.protos.tensors import FLOATS, Slot, Spec, decode_spec
+from lossd.server.kernels import DeviceArray, Launch, arithmetic_type
+from lossd.server.ops.core.stages import Stage, in_waves
+
+from .checkpoints.claims import Claims
 from .locks import holding
 from .parameter import Name, Parameter, Round
 from .replacement import Source, replace
 from .reservations import bytes_of
 from .storage import CHUNK_BYTES, assignment
 from .store import Store, check_name
-from .training import end_round
+from .training.gradients import end_round
 from .waiting import on_thread, to_the_end
 
 _DRAWN_AT_ONCE = 2**18  # from one generator. To change it would change what a seed gives.

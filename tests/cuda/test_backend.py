@@ -12,9 +12,9 @@ from support.launches import assert_same_bits, cuda_backend, softmax_launch
 from support.oracle import normal
 
 from lossd.protos.errors import TooLarge
-from lossd.server.batches import run_batch
 from lossd.server.kernels import Launch, Shared
 from lossd.server.kernels.cuda.launching import Kernels
+from lossd.server.scheduling.batches import run_batch
 
 
 def assign(backend, options, *, source, target):

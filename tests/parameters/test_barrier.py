@@ -1,4 +1,4 @@
-from lossd.server.parameters.barrier import Barrier
+from lossd.server.parameters.training.barrier import Barrier
 
 
 def test_it_is_full_only_while_every_rank_waits():

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_hexdigest
 
 from lossd.client import StorageError
 from lossd.protos.tensors import Spec
-from lossd.server.parameters.checkpoint_files import BLOCK_BYTES, Entry, Origin, Reader, Writer
+from lossd.server.parameters.checkpoints.format import BLOCK_BYTES, Entry, Origin, Reader, Writer
 
 ENTRIES = [Entry("r", "t", "r/t", {"sum": "r/t/sum"}, True, "adagrad", 3), Entry("r", "mask", "r/mask")]
 ARRAYS = {"r/mask": np.array([True, False, True]), "r/t": np.float32([[1, 2]]), "r/t/sum": np.float32([[3, 4]])}

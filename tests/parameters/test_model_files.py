@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 
 from lossd.client import StorageError
-from lossd.server.parameters.model_files import tensors_in
+from lossd.server.parameters.checkpoints.model_files import tensors_in
 
 INDEX = "model.safetensors.index.json"
 

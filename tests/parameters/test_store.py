@@ -228,7 +228,9 @@ def test_replicas_are_refused_what_needs_one_server(tcp_server, run, monkeypatch
         return [(None, None, None, "", (each, port)) for each in hosts]
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr("lossd.client._route.is_local", lambda address: False)  # so localhost is a name like any other
+    monkeypatch.setattr(
+        "lossd.client._transports.grpc.route.is_local", lambda address: False
+    )  # so localhost is a name like any other
     name, hosts = tcp_server.address.replace("127.0.0.1", "localhost"), ["127.0.0.1", "::1"]
     with connect(name, run=run) as one, connect([name, name] if as_list else name, run=run) as several:
         table = one.put("t", [[1.0]], trainable=True)

@@ -8,8 +8,8 @@ from support.problems import LARGE, SMALL, assert_solves, assert_works, problem
 from support.servers import run_python
 
 from lossd.client import DeadlineExceeded, connect
-from lossd.client._credentials import Credentials
-from lossd.client._route import Route
+from lossd.client._transports.grpc.credentials import Credentials
+from lossd.client._transports.grpc.route import Route
 
 
 @on_both_transports

@@ -10,7 +10,7 @@ from signal import SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, getsignal
 import pytest
 from support.servers import run_python
 
-from lossd.client._signals import sleep, uninterrupted, wait
+from lossd.client._concurrency.signals import sleep, uninterrupted, wait
 
 
 class Interrupt(BaseException):
@@ -121,7 +121,7 @@ def test_other_threads_neither_postpone_nor_run_handlers(handled):
 def test_a_child_forked_in_a_block_has_the_handlers_but_not_the_pending_signals():
     script = """
         import os, signal
-        from lossd.client._signals import uninterrupted
+        from lossd.client._concurrency.signals import uninterrupted
 
         signal.signal(signal.SIGTERM, handler := lambda *_: print("handled", flush=True))
         with uninterrupted():
@@ -137,7 +137,7 @@ def test_a_child_forked_in_a_block_has_the_handlers_but_not_the_pending_signals(
 def test_signals_that_land_as_a_block_starts_or_ends_are_handled_and_leave_no_trace():
     script = """
         import random, signal, time
-        from lossd.client._signals import uninterrupted
+        from lossd.client._concurrency.signals import uninterrupted
 
         numbers, rng = (signal.SIGINT, signal.SIGALRM, signal.SIGUSR2), random.Random(0)
         for number in numbers:

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from lossd.client import Overloaded, TooLarge
-from lossd.server.admission import WAITING_SECONDS, Budget
-from lossd.server.pages import PageCache, mapped_block
+from lossd.server.memory.budget import WAITING_SECONDS, Budget
+from lossd.server.memory.pages import PageCache, mapped_block
 
 MIB = 2**20
 

@@ -7,8 +7,8 @@ import psutil
 import pytest
 from support.servers import Server
 
-from lossd.server import cgroups
-from lossd.server.settings import Settings
+from lossd.server.app import cgroups
+from lossd.server.app.settings import Settings
 
 GIB, V1_UNLIMITED = 2**30, 9223372036854771712
 V2 = [("/", "v2", "cgroup2", "rw,nsdelegate")]

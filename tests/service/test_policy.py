@@ -1,6 +1,6 @@
 import random
 
-from lossd.server.policy import WorkQueue
+from lossd.server.scheduling.policy import WorkQueue
 
 
 def queue_of(**requests):

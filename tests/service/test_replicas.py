@@ -148,7 +148,9 @@ def test_training_is_refused_once_a_name_has_gained_an_address(tcp_server, monke
             return "127.0.0.2" in str(error)
         return False
 
-    monkeypatch.setattr("lossd.client._route.is_local", lambda address: False)  # so localhost is a name like any other
+    monkeypatch.setattr(
+        "lossd.client._transports.grpc.route.is_local", lambda address: False
+    )  # so localhost is a name like any other
     name, hosts = tcp_server.address.replace("127.0.0.1", "localhost"), ["127.0.0.1"]
     with slow_name("localhost", hosts) as answering, connect(name) as client:
         answering.set()

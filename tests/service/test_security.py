@@ -216,7 +216,7 @@ def test_insecure_lets_a_server_listen_beyond_loopback_and_a_variable_can_hold_i
 )
 def test_unsafe_or_useless_settings_are_refused_with_the_remedy(monkeypatch, tmp_path, flags, words):
     monkeypatch.chdir(mount(tmp_path, **SERVER, tokens=TOKENS, empty=b"\n", spaced=b"fine\ntelltale too"))
-    monkeypatch.setattr("lossd.server.lifecycle.listen", lambda *_: pytest.fail("the server would have started"))
+    monkeypatch.setattr("lossd.server.app.lifecycle.listen", lambda *_: pytest.fail("the server would have started"))
     result = CliRunner().invoke(app, ["serve", *flags.split()], env={"LOSSD_TOKEN": None, "LOSSD_INSECURE": None})
     assert result.exit_code == 1
     assert all(word in result.output for word in words.split())

@@ -23,7 +23,7 @@ def plant(folder):
     """Runs in the server's process."""
     from lossd.server.kernels import Launch
     from lossd.server.kernels.cpu import CpuBackend
-    from lossd.server.ops.rows import Rows
+    from lossd.server.ops.loss.rows import Rows
 
     warm_up, run, key, cut_rows = CpuBackend.__init__, CpuBackend.run, Launch.key, Rows.__init__
 

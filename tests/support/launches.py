@@ -7,7 +7,7 @@ import torch
 
 from lossd.server.kernels import Launch, Shared, SoftmaxOptions
 from lossd.server.kernels.cuda import CudaBackend
-from lossd.server.ops.softmax import row_softmax
+from lossd.server.ops.loss.softmax import row_softmax
 
 from . import references
 from .oracle import arithmetic_type, assert_close

@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ..backend import DeviceArray, Launch, arithmetic_type
+from lossd.server.kernels.backend import DeviceArray, Launch, arithmetic_type
 
 
 class CpuBackend:

@@ -14,11 +14,11 @@ from typing import Any, Self
 from numba import njit
 from numba.core import caching
 
-from ..cache import cache_folder, warn_uncached
+from lossd.server.kernels.cache import cache_folder, warn_uncached
 
 _FOLDER = cache_folder(variable="NUMBA_CACHE_DIR")
 # Each version of the source has its own subfolder, since Numba notices changes only in a kernel's own file.
-_SOURCES = *sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[1] / "backend.py"
+_SOURCES = *sorted(Path(__file__).parent.rglob("*.py")), Path(__file__).parents[1] / "backend.py"
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:16]
 _FILE_ERRORS = OSError, EOFError, pickle.UnpicklingError
 

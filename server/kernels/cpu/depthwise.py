@@ -10,11 +10,12 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from ..backend import Window
-from . import tiles
+from lossd.server.kernels.backend import Window
+
 from .compiler import kernel
 from .depthwise_last import depthwise_channels_last
-from .lanes import WIDTH, Lanes, Pointer, cast, first, fma, inlined, lane_numbers, load, load_strided, store, where
+from .simd import tiles
+from .simd.lanes import WIDTH, Lanes, Pointer, cast, first, fma, inlined, lane_numbers, load, load_strided, store, where
 
 _DIRECTIONS = "features", "images", "filters"
 _FEATURES, _IMAGES = 0, 1

@@ -10,10 +10,11 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from ..backend import CHANNELS_LAST, Window
-from . import tiles
+from lossd.server.kernels.backend import CHANNELS_LAST, Window
+
 from .compiler import kernel
-from .lanes import WIDTH, cast, fma, lane_numbers, load, store, where
+from .simd import tiles
+from .simd.lanes import WIDTH, cast, fma, lane_numbers, load, store, where
 
 _SIGNATURES = [
     types.void(

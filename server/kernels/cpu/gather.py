@@ -6,10 +6,11 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from ..backend import arithmetic_type
-from . import tiles
+from lossd.server.kernels.backend import arithmetic_type
+
 from .compiler import kernel
-from .lanes import (
+from .simd import tiles
+from .simd.lanes import (
     WIDTH,
     Lanes,
     Pointer,
@@ -25,7 +26,7 @@ from .lanes import (
     store_before,
     where,
 )
-from .tiles import Operand, View
+from .simd.tiles import Operand, View
 
 _BLOCK = 32  # terms that are summed in the arithmetic type before the sum moves on in float64
 

@@ -6,10 +6,11 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from ..backend import Update
-from . import tiles
+from lossd.server.kernels.backend import Update
+
 from .compiler import kernel
-from .lanes import WIDTH, Pointer, cast, first, fma, inlined, is_null, load_before, sqrt, store_before, where
+from .simd import tiles
+from .simd.lanes import WIDTH, Pointer, cast, first, fma, inlined, is_null, load_before, sqrt, store_before, where
 
 _ROWS = tiles.array_type(types.int64, 1)
 _UPDATE = types.NamedUniTuple(types.float64, len(Update._fields), Update)

@@ -6,12 +6,13 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from ..backend import arithmetic_type
-from . import tiles
+from lossd.server.kernels.backend import arithmetic_type
+
 from .compiler import kernel
-from .elementary import weighted
-from .lanes import WIDTH, Pointer, cast, inlined, load, store, where
-from .tiles import Operand
+from .simd import tiles
+from .simd.elementary import weighted
+from .simd.lanes import WIDTH, Pointer, cast, inlined, load, store, where
+from .simd.tiles import Operand
 
 _RUN = 1024  # elements that are worked on at a time
 

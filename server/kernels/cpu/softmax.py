@@ -10,11 +10,12 @@ import numpy as np
 from numba import njit, types
 from numpy.typing import NDArray
 
-from ..backend import SoftmaxOptions
-from . import tiles
+from lossd.server.kernels.backend import SoftmaxOptions
+
 from .compiler import kernel
-from .elementary import exp, log1p, tanh, weighted
-from .lanes import (
+from .simd import tiles
+from .simd.elementary import exp, log1p, tanh, weighted
+from .simd.lanes import (
     WIDTH,
     Lanes,
     Pointer,
@@ -33,7 +34,7 @@ from .lanes import (
     store,
     where,
 )
-from .tiles import Group, Operand, View
+from .simd.tiles import Group, Operand, View
 
 # Tile elements that are summed in the arithmetic type before the sum moves on in float64.
 _BLOCK = 16 * WIDTH

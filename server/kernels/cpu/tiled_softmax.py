@@ -6,10 +6,10 @@ import numpy as np
 from numba import types
 from numpy.typing import NDArray
 
-from . import tiles
 from .compiler import kernel
-from .elementary import exp
-from .lanes import WIDTH, cast, first, load_before, maximum, some, store_before, where
+from .simd import tiles
+from .simd.elementary import exp
+from .simd.lanes import WIDTH, cast, first, load_before, maximum, some, store_before, where
 
 
 def _terms_signature(real: Any) -> Any:

@@ -11,8 +11,9 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import DeviceArray, Launch, SoftmaxOptions, Update, Window, arithmetic_type
-from ..errors import DeviceLost, DeviceUnavailable, DoesNotFit
+from lossd.server.kernels.backend import DeviceArray, Launch, SoftmaxOptions, Update, Window, arithmetic_type
+from lossd.server.kernels.errors import DeviceLost, DeviceUnavailable, DoesNotFit
+
 from . import depthwise, gather, optimize, products, rectify, softmax, sums, tiled_softmax
 from .devices import INSTALL, find_gpu
 from .launching import Kernels

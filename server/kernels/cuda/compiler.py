@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache import cache_folder, warn_uncached
+from lossd.server.kernels.cache import cache_folder, warn_uncached
 
 FOLDER = Path(__file__).parent
 # Without `-default-device`, NVRTC 13.0 takes a generic lambda for a host function, and refuses it.

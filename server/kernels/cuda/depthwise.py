@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from ..backend import DeviceArray, Window
+from lossd.server.kernels.backend import DeviceArray, Window
+
 from .compiler import Source
 from .launching import REALS, WARP, Kernels, instance, members, pointer
 from .sums import sum_rows

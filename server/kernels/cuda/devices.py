@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..cache import cache_folder, warn_uncached
-from ..errors import DeviceUnavailable
+from lossd.server.kernels.cache import cache_folder, warn_uncached
+from lossd.server.kernels.errors import DeviceUnavailable
 
 _OLDEST_ARCHITECTURE = 80  # the first that rounds to bfloat16
 _INSUFFICIENT_DRIVER = 35  # the runtime's status, also when there is no driver at all

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
+
 from .compiler import Source
 from .launching import FORMATS, Kernels, flat, instance, pointer, run_length, run_lengths
 

@@ -8,7 +8,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
+
 from .compiler import Source, cached_binary
 from .devices import Gpu
 

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..backend import DeviceArray, Update
+from lossd.server.kernels.backend import DeviceArray, Update
+
 from .compiler import Source
 from .launching import REALS, WARP, Kernels, instance, members, pointer, run_length, run_lengths
 from .sums import sum_rows

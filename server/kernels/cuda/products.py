@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
+
 from .launching import pointer
 
 _CUDA_TYPES = {"d": "CUDA_R_64F", "f": "CUDA_R_32F", "E": "CUDA_R_16BF"}  # by NumPy's character for each

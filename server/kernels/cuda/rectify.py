@@ -1,6 +1,7 @@
 """Launches rectify.cu: on whole packs, and again on the few elements that are left."""
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
+
 from .compiler import Source
 from .launching import FORMATS, PACK_BYTES, Kernels, flat, instance, pointer, run_length, run_lengths
 

@@ -3,8 +3,9 @@
 import functools
 from typing import NamedTuple
 
-from ..backend import DeviceArray, SoftmaxOptions
-from ..errors import DoesNotFit
+from lossd.server.kernels.backend import DeviceArray, SoftmaxOptions
+from lossd.server.kernels.errors import DoesNotFit
+
 from .compiler import Source
 from .launching import FORMATS, MOST_THREADS, PACK_BYTES, WARP, Kernels, instance, members, operand, pointer
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
 
 _ALIGNMENT = 256
 

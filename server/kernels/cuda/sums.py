@@ -1,6 +1,7 @@
 """Launches sums.cu."""
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
+
 from .compiler import Source
 from .launching import MOST_THREADS, REALS, Kernels, instance, members, pointer
 

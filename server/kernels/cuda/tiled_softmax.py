@@ -1,6 +1,7 @@
 """Launches tiled_softmax.cu."""
 
-from ..backend import DeviceArray
+from lossd.server.kernels.backend import DeviceArray
+
 from .compiler import Source
 from .launching import REALS, Kernels, flat, instance, members, pointer, run_length, run_lengths
 

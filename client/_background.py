@@ -1,0 +1,84 @@
+"""Non-blocking calls that do not use the stream. They are few or long, so each gets a thread."""
+
+import array
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import numpy as np
+
+from lossd.protos.errors import InvalidArgument
+
+from ._arrays import as_array
+from ._concurrency.future import CallFuture, failed
+from ._concurrency.signals import uninterrupted, wait
+from ._concurrency.timers import DeliveryThread
+from ._handles import Handle
+
+Result = TypeVar("Result")
+
+
+class _Errand(threading.Thread):
+    def has_ended(self, timeout: float) -> bool:
+        self.join(timeout)
+        return not self.is_alive()
+
+
+_last: weakref.WeakKeyDictionary[Handle, _Errand] = weakref.WeakKeyDictionary()
+
+
+def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
+    """It cannot be cancelled. Calls on one trainable handle run in the order in which they were made."""
+    try:
+        arguments, keywords = _snapshot(arguments), _snapshot(keywords)
+    except InvalidArgument as error:
+        return failed(error)
+    future: CallFuture[Result] = CallFuture()
+    future.set_running_or_notify_cancel()
+    handles = list(_trainable([arguments, keywords]))
+
+    def run(earlier: list[_Errand]) -> None:
+        for errand in earlier:
+            errand.join()
+        try:
+            future.set_result(call(*arguments, **keywords))
+        except Exception as error:
+            future.set_exception(error)
+
+    with uninterrupted():
+        earlier = [_last[handle] for handle in handles if handle in _last]
+        errand = _Errand(target=run, args=[earlier], name="lossd-call", daemon=True)
+        errand.start()
+        _last.update(dict.fromkeys(handles, errand))
+    return future
+
+
+def wait_for_errands(handles: Iterable[Handle]) -> None:
+    """So that a blocking call takes its place in that order. A future's callback cannot: they may be waiting for it."""
+    if not isinstance(threading.current_thread(), _Errand | DeliveryThread):
+        for errand in filter(None, map(_last.get, handles)):
+            with uninterrupted():
+                wait(errand.has_ended)
+
+
+def _snapshot(value: Any) -> Any:
+    """What the caller can no longer change."""
+    if isinstance(value, str | bytes | range | np.generic):
+        return value
+    if isinstance(value, array.array | memoryview) or hasattr(value, "__dlpack__") or hasattr(value, "__array__"):
+        return as_array("a tensor", value, "numeric").copy()
+    if isinstance(value, Mapping):
+        return {key: _snapshot(each) for key, each in value.items()}
+    return list(map(_snapshot, value)) if isinstance(value, Iterable) else value
+
+
+def _trainable(snapshot: Any) -> Iterator[Handle]:
+    if isinstance(snapshot, Handle) and snapshot.trainable:
+        yield snapshot
+    elif isinstance(snapshot, dict):
+        yield from _trainable([*snapshot, *snapshot.values()])
+    elif isinstance(snapshot, list):
+        for each in snapshot:
+            yield from _trainable(each)

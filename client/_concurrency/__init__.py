@@ -1,0 +1,1 @@
+"""Futures, timers, and staying safe from signals and forks."""

@@ -1,0 +1,1 @@
+"""The transport to a server or its replicas, over gRPC and shared memory."""

@@ -1,0 +1,91 @@
+"""RPCs other than Stream, of any service: with the client's credentials, its errors and its retries."""
+
+import contextlib
+import functools
+import queue
+import time
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import grpc
+
+from lossd.client._concurrency.forks import between_forks
+from lossd.client._concurrency.signals import on_main_thread, receive, sleep, uninterrupted
+from lossd.client._transports.retries import Retries
+from lossd.protos.errors import DeadlineExceeded, LossdError
+
+from .transport import Transport
+
+Stub: TypeAlias = Callable[[grpc.Channel], Any]
+Reply = TypeVar("Reply")
+
+
+def finish(call: Any) -> None:
+    """Wait for a gRPC future. If a signal handler raises meanwhile, the server is told to drop the call."""
+    done: queue.SimpleQueue[object] = queue.SimpleQueue()
+    call.add_done_callback(done.put)
+    try:
+        receive(done)
+    except BaseException:
+        call.cancel()
+        raise
+
+
+def _call_interruptibly(method: Any, request: Any, **options: Any) -> Any:
+    call = method.future(request, **options)
+    finish(call)
+    return call.result()
+
+
+class Rpc:
+    """One call of a stub's method `name`. `large` puts it on the connection that small calls do not use."""
+
+    def __init__(self, transport: Transport, stub: Stub, name: str, timeout: float, *, large: bool = False) -> None:
+        self._transport, self._stub, self._name, self._timeout, self._large = transport, stub, name, timeout, large
+        self._deadline = time.monotonic() + timeout
+        self._retries = Retries(transport.route)
+
+    def ask(self, request: Any) -> Any:
+        """The reply of a unary method."""
+        return self.run(lambda method, **options: method(request, **options))
+
+    def run(self, attempt: Callable[..., Reply]) -> Reply:
+        """`attempt` gets the method and gRPC's options for it, and makes the whole RPC, so that it can be made again.
+
+        It needs none of the threads that run futures' callbacks, so that even a callback can wait for it.
+        """
+        with uninterrupted():
+            while (seconds := self._deadline - time.monotonic()) > 0:
+                outcome = self._try(attempt, seconds)
+                if not isinstance(outcome, LossdError):
+                    self._transport.route.reached = True
+                    return outcome
+                if isinstance(outcome, DeadlineExceeded) and not outcome.request_id:  # or the server has said why
+                    break
+                if (pause := self._retries.pause_after(outcome)) is None:
+                    raise outcome
+                sleep(min(pause, self._deadline - time.monotonic()))
+        raise self._retries.cause_of_delay(self._timeout) or DeadlineExceeded(
+            f"no answer to {self._name} from {self._transport.address} within {self._timeout:g} s. "
+            "If it needs longer, pass timeout= to the call or to connect."
+        )
+
+    def _try(self, attempt: Callable[..., Reply], seconds: float) -> Reply | LossdError:
+        """Returns the call's own error. One from a signal handler or a `progress` callback is raised, not retried."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(between_forks())
+                stub = self._transport.stub(self._stub, large=self._large)
+            except LossdError as error:
+                return error
+            method = getattr(stub, self._name)
+            if isinstance(method, grpc.UnaryUnaryMultiCallable) and on_main_thread():
+                method = functools.partial(_call_interruptibly, method)
+            try:
+                return attempt(method, timeout=seconds, metadata=self._transport.metadata())
+            except grpc.RpcError as failure:
+                self._transport.check_open()
+                return self._transport.route.explain(failure)
+            except ValueError:  # how gRPC says that another thread has closed the channel
+                self._transport.check_open()
+                raise

@@ -1,0 +1,1 @@
+"""Start and stop: settings, devices, listeners and security."""

@@ -1,0 +1,84 @@
+"""Chooses the back end that `--device` asks for."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lossd.server.kernels import Backend, DeviceLost, DeviceUnavailable
+from lossd.server.kernels.cache import cache_folder
+from lossd.server.memory.budget import Budget, in_units
+from lossd.server.telemetry.failures import StartupError
+from lossd.server.telemetry.metrics import Metrics
+
+from .settings import Settings
+
+_log = logging.getLogger(__name__)
+
+_MOST_PINNED = 0.25  # of the memory limit
+
+
+class Device(NamedTuple):
+    backend: Backend
+    budget: Budget | None = None  # of its own memory, if it has any
+    pinned_bytes: int = 0  # of the host's memory, which it holds for good
+
+
+def open_device(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
+    """Returns once its kernels are compiled."""
+    _make_kernel_cache()
+    device = _open_chosen(settings, metrics, on_lost)
+    metrics.record_device(device.backend.name, device.backend.workers)
+    return device
+
+
+def _make_kernel_cache() -> None:
+    """The back ends run what they find in it, so it is its user's alone. They manage without one."""
+    with contextlib.suppress(OSError):
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def _open_chosen(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
+    """The imports are slow, and only a running server needs them."""
+    if settings.device != "cpu":
+        try:
+            return _open_gpu(settings, metrics, on_lost)
+        except DeviceUnavailable as error:
+            if settings.device != "auto":
+                raise StartupError(f"cannot use --device {settings.device}: {error}") from None
+            _log.info("--device auto chose the CPU, because %s", error)
+    from lossd.server.kernels.cpu import CpuBackend
+
+    return Device(CpuBackend(settings.threads))
+
+
+def _open_gpu(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
+    from lossd.server.kernels.cuda import CudaBackend
+    from lossd.server.kernels.cuda.devices import first_gpu, import_cupy
+
+    cupy, (_, _, number) = import_cupy(), settings.device.partition(":")
+    backend = CudaBackend(
+        cupy,
+        first_gpu(cupy) if settings.device == "auto" else int(number or 0),
+        threads=settings.threads,
+        most_pinned_bytes=int(_MOST_PINNED * settings.memory_limit),
+        memory_limit=settings.device_memory_limit,
+        on_lost=on_lost,
+    )
+    if settings.device == "auto":
+        _log.info("--device auto chose %s, because it is the first GPU that the kernels run on", backend.name)
+    _log.info("using up to %s of the GPU's memory", in_units(backend.memory_limit))
+    budget = Budget(backend.memory_limit, "on the GPU", "--device-memory-limit")
+    metrics.watch(
+        gauges={
+            "device_used_bytes": ("Device memory that arrays hold.", backend.used_bytes),
+            "device_in_flight_bytes": ("Device memory set aside for admitted calls.", lambda: budget.in_flight),
+            "device_memory_limit_bytes": ("The most device memory that the server takes.", lambda: budget.limit),
+            "pinned_bytes": ("Host memory that is pinned for copies.", lambda: backend.pinned_bytes),
+        },
+        counters={
+            "device_copy_in_seconds": ("Time that threads spent on copies to the device.", backend.seconds_in),
+            "device_copy_out_seconds": ("Time that threads spent on copies from the device.", backend.seconds_out),
+        },
+    )
+    return Device(backend, budget, backend.pinned_bytes)

@@ -1,0 +1,1 @@
+"""Vector types and their arithmetic, for Numba."""

@@ -1,0 +1,1 @@
+"""The memory limit, which calls and parameters share."""

@@ -1,0 +1,101 @@
+"""Counts the pages of pooled buffers and shared regions that are in the server's memory, and evicts idle ones."""
+
+import contextlib
+import mmap
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+
+from lossd.protos.pool import Block
+from lossd.protos.tensors import Array
+
+_GRANULE = 64 * 1024  # whole pages on every system, and what Linux maps around a fault in a region
+_LEAST_FOR_HUGE_PAGES = 4 * 1024**2  # as in NumPy
+
+
+def mapped_block(size: int) -> Block:
+    """A buffer outside the heap, so that its pages can go back to the system."""
+    try:
+        return Block(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    except OSError as error:
+        raise MemoryError(error.strerror) from None
+
+
+@dataclass(eq=False, slots=True)
+class _Buffer:
+    """Tensors lie at its start, so the pages in memory are those of its first `touched` bytes."""
+
+    memory: weakref.ref[mmap.mmap]
+    touched: int = 0
+    loans: list[int] = field(default_factory=list)  # the size of each tensor in it; a region may be in several calls
+
+    @property
+    def idle(self) -> int:
+        return max(self.touched - max(self.loans, default=0), 0)
+
+
+class PageCache:
+    """Pages stay mapped after a call, since fresh ones cost several times a copy. For use on the event loop only.
+
+    Evicting a region's pages only unmaps them here: its client keeps them, with their contents.
+    """
+
+    def __init__(self) -> None:
+        self._idle_bytes = 0
+        self._buffers: weakref.WeakKeyDictionary[mmap.mmap, _Buffer] = weakref.WeakKeyDictionary()
+        self._with_idle_pages: dict[_Buffer, None] = {}  # least recently used first
+        # The garbage collector appends to these, from any thread.
+        self._returned: deque[tuple[_Buffer, int]] = deque()
+        self._unmapped: deque[_Buffer] = deque()
+
+    def track(self, memory: mmap.mmap, array: Array) -> None:
+        """Count the start of `memory` as lent until `array` is gone, which all views of it must keep alive."""
+        self._collect()
+        if (buffer := self._buffers.get(memory)) is None:
+            buffer = self._buffers[memory] = _Buffer(weakref.ref(memory))
+            weakref.finalize(memory, self._unmapped.append, buffer).atexit = False
+        nbytes = array.nbytes + -array.nbytes % _GRANULE
+        weakref.finalize(array, self._returned.append, (buffer, nbytes)).atexit = False
+        if nbytes > buffer.touched:
+            _limit_huge_pages(memory, nbytes)
+        self._update(buffer, max(buffer.touched, nbytes), [*buffer.loans, nbytes])
+
+    def shrink_to(self, nbytes: int) -> None:
+        """Evict idle pages until at most so many bytes of them are left."""
+        self._collect()
+        while (excess := self._idle_bytes - max(nbytes, 0)) > 0:
+            buffer = next(iter(self._with_idle_pages))
+            kept = buffer.touched - min(buffer.idle, excess)
+            kept -= kept % _GRANULE
+            if (memory := buffer.memory()) is not None:
+                _limit_huge_pages(memory, kept)
+                memory.madvise(mmap.MADV_DONTNEED, kept)
+            self._update(buffer, kept, buffer.loans)
+
+    def _collect(self) -> None:
+        """Take note of the tensors and buffers that have gone."""
+        while self._returned:
+            buffer, nbytes = self._returned.popleft()
+            loans = buffer.loans.copy()
+            loans.remove(nbytes)
+            self._update(buffer, buffer.touched, loans)
+        while self._unmapped:
+            buffer = self._unmapped.popleft()
+            self._update(buffer, 0, buffer.loans)
+
+    def _update(self, buffer: _Buffer, touched: int, loans: list[int]) -> None:
+        self._idle_bytes -= buffer.idle
+        buffer.touched, buffer.loans = touched, loans
+        self._idle_bytes += buffer.idle
+        self._with_idle_pages.pop(buffer, None)
+        if buffer.idle:
+            self._with_idle_pages[buffer] = None
+
+
+def _limit_huge_pages(memory: mmap.mmap, end: int) -> None:
+    """Ask for huge pages up to `end`. One that reached beyond it would take memory that is not counted."""
+    if len(memory) >= _LEAST_FOR_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # a kernel without them
+            memory.madvise(mmap.MADV_HUGEPAGE, 0, end)
+            if end < len(memory):
+                memory.madvise(mmap.MADV_NOHUGEPAGE, end)

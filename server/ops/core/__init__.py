@@ -1,0 +1,1 @@
+"""What every op is made of: its declaration, attributes and stages."""

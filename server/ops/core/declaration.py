@@ -1,0 +1,134 @@
+"""The parts of an op's declaration, from which validation, InferShape, ListOps and admission derive."""
+
+import abc
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from lossd.protos.tensors import FLOATS, Array, Shape, Spec
+from lossd.server.kernels import Backend, DeviceArray
+from lossd.server.scheduling.task import Task
+
+from .attributes import Attribute, Attributes
+
+Specs: TypeAlias = Mapping[str, Spec]
+Arrays: TypeAlias = Mapping[str, Array]
+
+GRAD_OUTPUT = "grad_output"
+
+
+def gradient_of(name: str) -> str:
+    """The name of the result that holds an input's gradient."""
+    return f"grad_{name}"
+
+
+class Elements(Enum):
+    """The element types that an input takes."""
+
+    FLOAT = "float"
+    INTEGER = "integer"
+    INTEGER_OR_FLOAT = "integer or float"
+    NUMERIC = "numeric"  # bool included
+
+    def admits(self, dtype: np.dtype[Any]) -> bool:
+        floating, integer = dtype in FLOATS, dtype.kind in "iu"
+        return {
+            Elements.FLOAT: floating,
+            Elements.INTEGER: integer,
+            Elements.INTEGER_OR_FLOAT: floating or integer,
+            Elements.NUMERIC: True,
+        }[self]
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    doc: str
+    elements: Elements
+    optional: bool = False
+    differentiable: bool = False
+    backward_reads: bool = True  # if not, a caller may send just its shape and type, and the op gets zeros
+
+    held_whole: bool = False
+    """Whether only kernels read it, as a `Shared` array. A resident one then comes as an array of the device,
+    and the op adds its gradient to a GradientSum."""
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    doc: str
+    on_request: bool = False
+
+
+class GradientSum(abc.ABC):
+    """A resident parameter's gradient so far. It stands among the results of a call that adds to it."""
+
+    @abc.abstractmethod
+    def open(self, rows: Array | None = None) -> DeviceArray:
+        """The array, for an op that has checked its values and is about to add to all of it, or to sorted `rows`."""
+
+
+class Program(abc.ABC):
+    """What an op works out once for all calls with the same shapes, types and attributes."""
+
+    scratch_bytes: int  # a bound on what a task needs beside its inputs and results
+    shared_bytes: int = 0  # that a device holds throughout, beside the inputs that are `held_whole`
+
+    @abc.abstractmethod
+    def task(self, inputs: Arrays, results: Arrays) -> Task:
+        """Check the inputs' values, and say how to fill the results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str
+    doc: str
+    inputs: tuple[Input, ...]
+    attributes: tuple[Attribute, ...]
+    outputs: tuple[Output, ...]  # the first is "output", the differentiable one
+
+    shapes: Callable[[Specs, Attributes, list[str]], Specs]
+    """Adds every problem that it finds to the list, and gives the specs of the outputs that it can tell.
+
+    So that one message has all of a request's problems, it also runs when some are already known: an input
+    or attribute that is missing or wrong in itself is then absent from its mapping.
+
+    A size that depends on values is None. A gradient that comes in parts has a spec for each, under a name
+    such as "grad_weight.indices".
+    """
+
+    prepare: Callable[[Specs, Attributes, Collection[str], Backend], Program]
+    """For a call without problems, given the names of the outputs and gradients that it wants as arrays."""
+
+    in_place: Mapping[str, str] = field(default_factory=dict)
+    """Results that may be written over an input of the same shape and type."""
+
+    compact: Callable[[Specs, Attributes], Specs] = lambda inputs, attributes: {}
+    """The parts of gradients that are mostly zeros, for callers that can put them together.
+
+    Those are "NAME.values", and "NAME.indices" of the rows that they fill once the gradient has their row shape.
+    """
+
+
+def agree(first: Shape, second: Shape) -> bool:
+    """Whether two shapes can be the same, once their unknown sizes are known."""
+    return len(first) == len(second) and all(a is None or b is None or a == b for a, b in zip(first, second))
+
+
+def merged(first: Shape, second: Shape) -> Shape:
+    """What two shapes that agree tell together."""
+    return tuple(b if a is None else a for a, b in zip(first, second))
+
+
+def axis_from_front(shape: Shape, axis: int, problems: list[str]) -> int | None:
+    """None if the input has no such axis."""
+    rank = len(shape)
+    if -rank <= axis < rank:
+        return axis % rank
+    needs = f"needs one from {-rank} to {rank - 1}" if rank else "has none"
+    problems.append(f"axis is {axis}, but input {shape} {needs}.")
+    return None

@@ -1,0 +1,1 @@
+"""Lookups in a table, and one_hot."""

@@ -1,0 +1,81 @@
+"""embedding and embedding_bag."""
+
+import dataclasses
+import functools
+from collections.abc import Collection
+
+from lossd.server.kernels import Backend
+from lossd.server.ops.core.attributes import FLAG, INTEGER, POSITIVE, Attribute, Attributes, number, one_of
+from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
+from lossd.server.ops.core.stages import Staged, Stages, byte_count, count, running_bytes, sizes
+
+from .checks import bag_shapes, compact_gradient, embedding_shapes
+from .lookups import Lookups
+
+_INDEX_BYTES = 96  # of the arrays that hold something for each index or bag, and their temporaries
+
+
+def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
+    def stages(arrays: Arrays, results: Arrays) -> Stages:
+        lookups = Lookups(backend, attributes, arrays)
+        if GRAD_OUTPUT in arrays:
+            return lookups.backward(arrays[GRAD_OUTPUT], wanted, results)
+        return lookups.forward(results)
+
+    (height, width), indices = sizes(inputs["weight"]), count(inputs["input"])
+    bags = count(inputs["offsets"]) if "offsets" in inputs else 0
+    scratch_bytes = _INDEX_BYTES * (indices + bags) + 4 * running_bytes(backend, indices, 8 * width)
+    shared_bytes = 0
+    if upstream := inputs.get(GRAD_OUTPUT):
+        # The mode "max" holds each bag's winners, and a row that is in every bag has a term for each.
+        winner_bytes = 8 * count(upstream) * (attributes.get("mode") == "max")
+        scratch_bytes += 5 * winner_bytes + 32 * height * ("grad_weight" in wanted)
+        shared_bytes += byte_count(upstream) + winner_bytes
+    return Staged(stages, inputs, scratch_bytes, shared_bytes)
+
+
+_TABLE = Input("weight", "The table, shaped (rows, width).", Elements.FLOAT, differentiable=True, held_whole=True)
+_ATTRIBUTES = (
+    Attribute("padding_idx", "A row that gets no gradient, and that bags leave out.", INTEGER),
+    Attribute("max_norm", "Rows with a larger norm are read scaled down to it. The table stays as it is.", POSITIVE),
+    Attribute("norm_type", "The p of that norm.", number("a number above 0, or inf", lambda p: p > 0), 2.0),
+    Attribute("scale_grad_by_freq", "Divides a row's gradient by how often it is in the input.", FLAG, False),
+    Attribute("sparse", "Gives the table's gradient as sorted unique `indices` and summed `values`.", FLAG, False),
+)
+_lookup = functools.partial(Op, prepare=_prepare, in_place={"grad_weight": "weight"}, compact=compact_gradient)
+
+EMBEDDING = _lookup(
+    name="embedding",
+    doc="The table's row for each index.",
+    inputs=(
+        Input("input", "Row indices of any shape.", Elements.INTEGER),
+        dataclasses.replace(_TABLE, backward_reads=False),
+    ),
+    attributes=_ATTRIBUTES,
+    outputs=(Output("output", "Shaped like input, with a last axis of the table's width."),),
+    shapes=embedding_shapes,
+)
+
+EMBEDDING_BAG = _lookup(
+    name="embedding_bag",
+    doc="The sum, mean or maximum of the table's rows over each bag of indices. An empty bag gives zeros.",
+    inputs=(
+        Input("input", "Row indices: (bags, length), or all bags in a row with `offsets`.", Elements.INTEGER),
+        _TABLE,
+        Input("offsets", "Where each bag starts in 1-D input.", Elements.INTEGER, optional=True),
+        Input(
+            "per_sample_weights",
+            "A factor for each index, in the mode 'sum'.",
+            Elements.FLOAT,
+            optional=True,
+            differentiable=True,
+        ),
+    ),
+    attributes=(
+        *_ATTRIBUTES,
+        Attribute("mode", "How a bag's rows are combined.", one_of("sum", "mean", "max"), "mean"),
+        Attribute("include_last_offset", "Says that `offsets` ends with the last bag's end.", FLAG, False),
+    ),
+    outputs=(Output("output", "Shaped (bags, width)."),),
+    shapes=bag_shapes,
+)

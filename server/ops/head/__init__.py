@@ -1,0 +1,1 @@
+"""Ops on a classifier head, whose logits are never held at once."""

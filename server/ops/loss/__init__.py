@@ -1,0 +1,1 @@
+"""Losses of logits and log-probabilities, and log_softmax."""

@@ -1,0 +1,1 @@
+"""Layer ops: activations, convolutions, padding and blocks."""

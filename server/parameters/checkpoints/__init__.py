@@ -1,0 +1,1 @@
+"""Parameters on disk: the format, the state folder, and saving and loading."""

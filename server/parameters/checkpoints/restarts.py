@@ -1,0 +1,119 @@
+"""What a server reads when it starts, and what it saves when it stops."""
+
+import asyncio
+import contextlib
+import datetime
+import functools
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from lossd.protos.errors import Conflict, LossdError, StorageError, quoted
+from lossd.server.parameters.reservations import Reservation
+from lossd.server.parameters.store import Store, lock_current
+
+from . import transfers
+from .claims import Claims
+from .format import Entry, Origin, Reader
+from .model_files import tensors_in
+from .runs import Checkpoints, on_disk
+from .state_folder import Claim, StateFolder
+
+_log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1.0
+
+
+async def load_common(store: Store, paths: Sequence[Path]) -> None:
+    """Frozen tensors for every run, from files of any origin."""
+    for path, names in [each for given in paths for each in tensors_in(given).items()]:
+        with Reader(path, str(path)) as reader, Reservation(store.budget) as memory:
+            entries = [Entry("", each.name, each.value) for each in reader.entries if each.value in names]
+            memory.grow_to(transfers.bytes_for(reader, entries), reader.label)
+            for entry in entries:
+                parameter = await transfers.read(store, reader, entry)
+                parameter.memory.take(memory, parameter.needed_bytes())
+                for name in entry.name, *names[entry.value][1:]:
+                    if store.common.setdefault(name, parameter) is not parameter:
+                        raise StorageError(f"{path} holds the parameter {quoted(name)}, which is loaded already.")
+        _log.info("loaded %d tensors from %s", len(entries), path)
+
+
+def claim_for_name(folder: StateFolder) -> Claim:
+    with on_disk(f"use its state folder {folder.path}"):
+        try:
+            return Claim(folder.path)
+        except BlockingIOError:
+            raise Conflict(
+                f"another server uses the state folder {folder.path}. Give each its own --state-dir or --name."
+            ) from None
+
+
+async def restore(store: Store, folder: StateFolder, claims: Claims) -> None:
+    """Bring back what a named server held when it last stopped."""
+    if not folder.server_file.exists():
+        return
+    with contextlib.ExitStack() as stack:
+        reader = stack.enter_context(Reader(folder.server_file, str(folder.server_file)))
+        memory = stack.enter_context(Reservation(store.budget))
+        memory.grow_to(transfers.bytes_for(reader, reader.entries), reader.label)
+        for run in {entry.run for entry in reader.entries if entry.trainable}:
+            stack.enter_context(claims.for_training(run))
+        for entry in reader.entries:
+            parameter = await transfers.read(store, reader, entry)
+            parameter.epoch, parameter.is_restored = entry.epoch, True
+            store.add([parameter], memory)
+    store.epochs[:0] = reader.origin.epochs
+    _log.info("restored %d parameters from %s", len(store.own), folder.server_file)
+
+
+async def save_everything(store: Store, folder: StateFolder, patience: float) -> None:
+    """For a named server."""
+
+    async def save() -> None:
+        with contextlib.ExitStack() as locks, on_disk("write its parameters"):
+            parameters = await lock_current(lambda: list(store.own.values()), locks)
+            origin = Origin(id=secrets.token_hex(8), epochs=store.epochs)
+            await transfers.write(store.storage, parameters, locks, origin, folder.server_file)
+        _log.info("saved %d parameters in %s", len(parameters), folder.path)
+
+    await _persevere([save], patience)
+
+
+async def save_unsaved_runs(store: Store, checkpoints: Checkpoints, folder: StateFolder, patience: float) -> None:
+    """For a server without a name, which will not restore them by itself."""
+    name = datetime.datetime.now(datetime.UTC).strftime("stopped-%Y%m%d-%H%M%S-%f")
+
+    async def save(run: str) -> None:
+        await checkpoints.save(run, name)
+        _log.warning(
+            "saved the training of the run %a. To go on with it, serve with --state-dir %s and call "
+            "connect(ADDRESS, run=%a).load(%a)",
+            *(run, folder.path, run, name),
+        )
+
+    runs = {each.name.run for each in store.own.values() if each.has_unsaved_training()}
+    await _persevere([functools.partial(save, run) for run in sorted(runs)], patience)
+
+
+async def _persevere(saves: Sequence[Callable[[], Awaitable[None]]], patience: float) -> None:
+    """Those that fail are tried again, for `patience` seconds from then on, since an operator may free the disk."""
+    ends = None
+    while True:
+        failures = {}
+        for save in saves:
+            try:
+                await save()
+            except LossdError as error:
+                failures[save] = error
+        if not failures:
+            return
+        saves, cause = list(failures), next(iter(failures.values()))
+        if ends is None:
+            ends = time.monotonic() + patience
+            _log.error("%s It keeps them, and tries again for %g seconds.", cause, patience)
+        if time.monotonic() >= ends:
+            raise cause
+        await asyncio.sleep(min(_RETRY_SECONDS, ends - time.monotonic()))

@@ -1,0 +1,145 @@
+"""Save and Load: a run's checkpoints, and what must hold before one is overwritten or takes effect."""
+
+import asyncio
+import contextlib
+import secrets
+import weakref
+from collections.abc import Iterator, Sequence
+
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
+from lossd.server.parameters.parameter import Name, Parameter
+from lossd.server.parameters.replacement import Source, replace
+from lossd.server.parameters.store import Store, check_name, lock_current
+from lossd.server.parameters.waiting import on_thread
+
+from . import transfers
+from .claims import Claims
+from .format import Entry, Origin, Reader
+from .jobs import Heartbeats, job_of
+from .state_folder import StateFolder
+
+
+@contextlib.contextmanager
+def on_disk(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(f"the server cannot {doing}: {error.strerror or error}.") from None
+
+
+def _label(run: str, checkpoint: str) -> str:
+    if not checkpoint:
+        raise InvalidArgument("the checkpoint needs a name.")
+    check_name("checkpoint", checkpoint)
+    check_name("run", run, may_be_empty=True)
+    return f"the checkpoint {quoted(checkpoint)}"
+
+
+class Checkpoints:
+    def __init__(self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats) -> None:
+        self._store, self._folder, self._claims, self._heartbeats = store, folder, claims, heartbeats
+        # By run. Without them a slow save could publish its older state over a quicker one's.
+        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def save(self, run: str, checkpoint: str, seen: Sequence[messages.SaveRequest.Seen] = ()) -> list[Parameter]:
+        label, store = _label(run, checkpoint), self._store
+        async with self._turn(run):
+            with contextlib.ExitStack() as locks:
+                if not (parameters := await lock_current(lambda: store.of_run(run), locks)):
+                    raise NotFound(f"the run {quoted(run)} has no parameters to save.")
+                for each in seen:
+                    self._check_seen(each)
+                holders = [each.saved_in for each in parameters if each.saved_in is not None]
+                with on_disk(f"write {label}"), self._claims.for_writing(run):
+                    origin, path = (
+                        Origin(run, checkpoint, secrets.token_hex(8)),
+                        self._folder.checkpoint(run, checkpoint),
+                    )
+                    await transfers.write(store.storage, parameters, locks, origin, path)
+            self._forget(run, checkpoint)
+            for names in holders:
+                names.add(checkpoint)
+        return parameters
+
+    async def load(self, request: messages.LoadRequest) -> list[Parameter]:
+        run, label = request.run, _label(request.run, request.checkpoint)
+        path = self._folder.checkpoint(run, request.checkpoint)
+        async with self._turn(run):
+            with on_disk(f"find {label}"):
+                if not path.exists():
+                    raise NotFound(
+                        f"the run {quoted(run)} has no checkpoint {quoted(request.checkpoint)} in the server's state "
+                        f"folder, {self._folder.path}."
+                    )
+            with Reader(path, label) as reader, contextlib.ExitStack() as stack:
+                source = _Checkpoint(self._store, self._heartbeats, reader, request)
+                if any(entry.trainable for entry in source.entries):
+                    stack.enter_context(self._claims.for_training(run))
+                await source.may_replace()
+                return await replace(self._store, source)
+
+    async def describe(self, run: str) -> list[messages.CheckpointInfo]:
+        with on_disk("list the checkpoints"):
+            found = await on_thread(self._folder.checkpoints, run)
+        return [messages.CheckpointInfo(name=each.name, bytes=each.nbytes, saved=each.saved) for each in found]
+
+    async def delete(self, run: str, checkpoint: str) -> bool:
+        label, path = _label(run, checkpoint), self._folder.checkpoint(run, checkpoint)
+        async with self._turn(run):
+            with on_disk(f"delete {label}"):
+                if existed := path.exists():
+                    with self._claims.for_writing(run):
+                        self._forget(run, checkpoint)
+                        await on_thread(path.unlink, True)
+        return existed
+
+    def _turn(self, run: str) -> asyncio.Lock:
+        return self._turns.setdefault(run, asyncio.Lock())
+
+    def _forget(self, run: str, checkpoint: str) -> None:
+        for parameter in self._store.of_run(run):
+            if parameter.saved_in:
+                parameter.saved_in.discard(checkpoint)
+
+    def _check_seen(self, seen: messages.SaveRequest.Seen) -> None:
+        """A job that saves means to save its own training, and would otherwise overwrite that with something else."""
+        self._store.check_not_lost(seen.parameter)
+        parameter = self._store.own.get(Name.of(seen.parameter))
+        if parameter and not parameter.is_restored and seen.incarnation not in (0, parameter.incarnation):
+            raise Conflict(
+                f"{parameter.name} is not the one that this job was training: it was replaced, loaded or taken over. "
+                "Nothing was saved. To save it all the same, attach to it first."
+            )
+
+
+class _Checkpoint(Source):
+    def __init__(self, store: Store, heartbeats: Heartbeats, reader: Reader, request: messages.LoadRequest) -> None:
+        self._store, self._heartbeats, self._reader, self._request = store, heartbeats, reader, request
+        held = {entry.name: entry._replace(run=request.run) for entry in reader.entries}  # it may be another run's copy
+        if missing := [name for name in request.only if name not in held]:
+            raise NotFound(f"{reader.label} has no parameter {quoted(missing[0])}.")
+        self.entries: list[Entry] = [held[name] for name in dict.fromkeys(request.only or held)]
+        self.names = [Name(entry.run, entry.name) for entry in self.entries]
+        self.nbytes, self.label = transfers.bytes_for(reader, self.entries), reader.label
+
+    async def may_replace(self) -> bool:
+        if self._request.take_over:
+            return True
+        job = job_of(self._request.client, self._store.of_run(self._request.run))
+        for parameter in self._store.named(self.names):
+            if await self._heartbeats.any_is_alive(parameter.trainers - job):
+                raise Conflict(
+                    f"another job is training {parameter.name}, and {self.label} would undo its work. Give each job a "
+                    "run of its own. Pass only= to load some parameters, or take_over=True to shut that job out."
+                )
+        return True
+
+    async def secure(self) -> None:
+        await transfers.verify(self._store.storage, self._reader, self.entries)
+
+    async def build(self) -> list[Parameter]:
+        parameters = [await transfers.read(self._store, self._reader, entry) for entry in self.entries]
+        for parameter in parameters:
+            parameter.saved_in = {self._request.checkpoint} if parameter.steps else None
+        return parameters

@@ -1,0 +1,105 @@
+"""Moves parameters between the device and a checkpoint's file, a block at a time."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from lossd.protos.tensors import Spec
+from lossd.server.kernels import DeviceArray
+from lossd.server.parameters.parameter import Name, Parameter
+from lossd.server.parameters.reservations import bytes_of
+from lossd.server.parameters.storage import Storage, chunks
+from lossd.server.parameters.store import Store
+from lossd.server.parameters.waiting import on_thread
+
+from .format import BLOCK_BYTES, Entry, Origin, Reader, Writer
+from .tensor_files import AtomicFile
+
+_MOST_READERS = 4
+
+
+def _entry(parameter: Parameter) -> Entry:
+    key = "/".join(quote(part, safe="") for part in parameter.name)
+    return Entry(
+        *parameter.name,
+        value=key,
+        state={name: f"{key}/{name}" for name in parameter.state},
+        trainable=parameter.trainable,
+        algorithm=parameter.algorithm,
+        steps=parameter.steps,
+        epoch=parameter.epoch,
+        distribution=parameter.distribution,
+    )
+
+
+async def write(
+    storage: Storage, parameters: Sequence[Parameter], locks: contextlib.ExitStack, origin: Origin, path: Path
+) -> None:
+    """Replace a file, whole or not at all. The parameters' `locks` are released before the wait for the disk."""
+    entries = list(map(_entry, parameters))
+    specs: dict[str, Spec] = {}
+    arrays: dict[str, DeviceArray] = {}
+    for entry, parameter in zip(entries, parameters, strict=True):
+        specs |= dict.fromkeys(entry.tensors(), parameter.spec)
+        arrays.update(zip(entry.tensors(), [parameter.value, *parameter.state.values()], strict=True))
+    with contextlib.closing(AtomicFile(path)) as output:
+        writer = Writer(output.file, origin, entries, specs)
+        for key in writer.specs:
+            for part in chunks(arrays[key], BLOCK_BYTES):
+                await on_thread(writer.write, key, (await storage.read(arrays[key], part)).view(np.uint8))
+        arrays.clear()
+        locks.close()
+        writer.finish()
+        await on_thread(output.flush)
+        await on_thread(output.publish)
+
+
+def bytes_for(reader: Reader, entries: Sequence[Entry]) -> int:
+    return sum(bytes_of(reader.specs[each.value], each.trainable + len(each.tensors())) for each in entries)
+
+
+async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:
+    """The caller has set memory aside, and adds it to the store."""
+    parameter = await store.blank(Name(entry.run, entry.name), reader.specs[entry.value], trainable=entry.trainable)
+    parameter.algorithm, parameter.steps = entry.algorithm, entry.steps
+    parameter.distribution = entry.distribution
+    await _fill(store.storage, parameter.value, reader, entry.value)
+    for name, key in entry.state.items():
+        parameter.state[name] = await store.storage.full(parameter.value.shape, parameter.value.dtype)
+        await _fill(store.storage, parameter.state[name], reader, key)
+    return parameter
+
+
+async def verify(storage: Storage, reader: Reader, entries: Sequence[Entry]) -> None:
+    await _side_by_side(storage, functools.partial(_verify_share, reader, entries))
+
+
+async def _verify_share(reader: Reader, entries: Sequence[Entry], share: slice) -> None:
+    blocks = reader.blocks_of(entries, share)
+    while await on_thread(next, blocks, None) is not None:
+        pass
+
+
+async def _fill(storage: Storage, array: DeviceArray, reader: Reader, key: str) -> None:
+    await _side_by_side(storage, functools.partial(_fill_share, storage, array, reader, key))
+
+
+async def _fill_share(storage: Storage, array: DeviceArray, reader: Reader, key: str, share: slice) -> None:
+    for index, part in list(enumerate(chunks(array, BLOCK_BYTES)))[share]:
+        await storage.fill(array, part, functools.partial(reader.read_block, key, index))
+
+
+async def _side_by_side(storage: Storage, work: Callable[[slice], Coroutine[None, None, None]]) -> None:
+    """Deal blocks out to several readers, so that one hashes while another waits for the disk."""
+    readers = min(storage.backend.workers, _MOST_READERS)
+    try:
+        async with asyncio.TaskGroup() as group:
+            for first in range(readers):
+                group.create_task(work(slice(first, None, readers)))
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

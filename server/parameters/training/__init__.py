@@ -1,0 +1,1 @@
+"""A round of training: the ranks' barrier, gradients and optimizers."""

@@ -1,0 +1,1 @@
+"""gRPC and shared memory: each handler turns its messages into calls of the engine."""

@@ -1,0 +1,167 @@
+"""Feeds the back end: take a batch from the queue, run it, deliver what it completes."""
+
+import asyncio
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lossd.protos.errors import DeadlineExceeded, LossdError
+from lossd.server.kernels import Backend
+from lossd.server.telemetry.failures import as_failure
+
+from .batches import run_batch
+from .policy import WorkQueue
+from .task import Task
+
+_COURTESY_SECONDS = 0.2  # after a call has met others in the queue, for which threads give way between slices
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """A task on its way through the scheduler. Times are those of `time.monotonic`."""
+
+    task: Task
+    deadline: float
+    done: Callable[["Job"], None]  # called once, on the event loop, when no thread uses the task's arrays
+    error: LossdError | None = None
+    queued: float = 0.0
+    started: float = math.inf
+    ended: float = 0.0
+    running: int = 0  # slices
+
+
+class Scheduler:
+    """Has a thread for each of the back end's workers. Its methods are for the event loop."""
+
+    def __init__(self, backend: Backend, on_batch: Callable[[int, int], None]) -> None:
+        self._backend, self._on_batch = backend, on_batch
+        self._loop = asyncio.get_running_loop()
+        self._queue: WorkQueue[Job] = WorkQueue(backend.slice_bytes)
+        self._lock = threading.Lock()
+        self._has_work = threading.Condition(self._lock)
+        self._dispatch_due = self._closed = False
+        self._last_source, self._overtaken_until = 0, 0.0
+        self._threads = [threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, job: Job) -> None:
+        job.queued = time.monotonic()
+        if not job.task.slices:
+            job.started = job.ended = job.queued
+            if self._advance(job):
+                job.done(job)
+            return
+        with self._lock:
+            if self._queue:
+                self._overtaken_until = job.queued + _COURTESY_SECONDS
+            self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.company)
+        # Calls that have already arrived are submitted before this runs, and so share a batch.
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            self._loop.call_soon(self._dispatch)
+
+    def hurry(self, source: object) -> None:
+        """Dispatch what a source has just submitted, unless others are submitting too and may share its batch."""
+        if self._last_source == id(source):
+            self._dispatch()
+        self._last_source = id(source)
+
+    async def run(self, task: Task) -> None:
+        """For the server's own work, which has no deadline and goes on if this is cancelled."""
+        ended = asyncio.Event()
+        self.submit(job := Job(task, math.inf, lambda job: ended.set()))
+        await ended.wait()
+        if job.error:
+            raise job.error
+
+    def cancel(self, job: Job, error: LossdError) -> None:
+        """Run no more of a job. It is done once its slices that have started have ended."""
+        with self._lock:
+            waiting = job in self._queue and not job.running
+            self._fail(job, error)
+        if waiting:
+            job.done(job)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._has_work.notify_all()
+        for thread in self._threads:
+            thread.join()
+
+    def _dispatch(self) -> None:
+        if not self._dispatch_due:
+            return
+        self._dispatch_due = False
+        with self._lock:
+            tiny = self._queue.small_cost <= self._backend.inline_bytes
+            batch = self._claim(self._queue.take_small()) if tiny else []
+            if self._queue:
+                self._has_work.notify_all()
+        if batch:
+            self._deliver(self._run(batch))
+
+    def _work(self) -> None:
+        while batch := self._wait_for_batch():
+            if ended := self._run(batch):
+                self._loop.call_soon_threadsafe(self._deliver, ended)
+            del batch, ended  # an idle thread must not keep a request's memory
+            if time.monotonic() < self._overtaken_until:
+                os.sched_yield()  # or the threads that carry small calls wait for this core's time slice to end
+
+    def _wait_for_batch(self) -> list[tuple[Job, int]]:
+        with self._lock:
+            self._has_work.wait_for(lambda: self._queue or self._closed)
+            return [] if self._closed else self._claim(self._queue.take())
+
+    def _claim(self, batch: list[tuple[Job, int]]) -> list[tuple[Job, int]]:
+        now = time.monotonic()
+        for job, _ in batch:
+            job.running += 1
+            if now > job.deadline:
+                self._fail(job, DeadlineExceeded("the call's deadline passed while it was queued."))
+            elif now < job.started:
+                job.started = now
+        return batch
+
+    def _run(self, batch: list[tuple[Job, int]]) -> list[Job]:
+        """Run a claimed batch, and return the jobs that it ends."""
+        live = [(job, index) for job, index in batch if job.error is None]
+        rows, failures = run_batch(self._backend, [(job.task, index) for job, index in live])
+        now = time.monotonic()
+        with self._lock:
+            if live:
+                self._on_batch(len(live), rows)
+            for place, error in failures.items():
+                self._fail(live[place][0], error)
+            for job, _ in batch:
+                job.running -= 1
+                job.ended = now
+            idle = [job for job, _ in batch if not job.running and job not in self._queue]
+        return list(filter(self._advance, idle))
+
+    def _advance(self, job: Job) -> bool:
+        """Finish a job's task, and tell whether the job has ended. If not, its next task is in the queue."""
+        try:
+            while job.error is None and (task := job.task.finish()):
+                job.task = task
+                with self._lock:
+                    if task.slices and job.error is None:
+                        self._queue.add(job, task.slices, task.slice_bytes, task.company)
+                        self._has_work.notify_all()
+                        return False
+        except Exception as error:
+            job.error = as_failure(error)
+        return True
+
+    def _fail(self, job: Job, error: LossdError) -> None:
+        job.error = job.error or error
+        self._queue.remove(job)
+
+    def _deliver(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            job.done(job)

@@ -1,0 +1,1 @@
+"""Metrics, logs, and what callers are told of a failure."""
