@@ -9,7 +9,7 @@ from lossd.protos.attributes import encode_attributes
 from lossd.protos.pool import Pool, private_block
 from lossd.protos.tensors import Spec, encode_specs
 from lossd.server import Settings
-from lossd.server.engine.plans import judge
+from lossd.server.engine.plans import check_header
 from lossd.server.kernels.cpu import CpuBackend
 from lossd.server.scheduling.batches import run_batch
 
@@ -38,7 +38,7 @@ class Kernels:
             inputs=encode_specs({name: Spec(array.shape, array.dtype) for name, array in inputs.items()}),
             attributes=encode_attributes({name: value for name, value in arguments.items() if name not in inputs}),
         )
-        plan = judge(header.SerializeToString(deterministic=True), self._backend)[0].plan
+        plan = check_header(header.SerializeToString(deterministic=True), self._backend)[0].plan
         results = {slot.name: self._allocate(slot) for slot in plan.results}
         task = plan.program.task(inputs, results)
         results |= {name: self._allocate(spec) for name, spec in task.late_results.items()}

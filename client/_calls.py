@@ -98,6 +98,12 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         """Gradients by input name: those in `gradients`, or by default all but the target's."""
         return self._call_op(pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, gradients, timeout)
 
+    def value_and_gradient(
+        self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
+    ) -> Arrays:
+        """`loss`, `grad` and further outputs in one pass, for an op that declares that. `grad_output` is optional."""
+        return self._call_op(pb.METHOD_CROSS_ENTROPY, op, arguments, outputs, timeout)
+
     def infer_shape(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Specs:
         """The Spec of each result of `forward`. Inputs are Specs, or tensors whose data stays here."""
 

@@ -308,7 +308,7 @@ class ListOpsResponse(_message.Message):
     def __init__(self, ops: _Optional[_Iterable[_Union[OpInfo, _Mapping]]] = ...) -> None: ...
 
 class OpInfo(_message.Message):
-    __slots__ = ("name", "doc", "inputs", "attributes", "outputs")
+    __slots__ = ("name", "doc", "inputs", "attributes", "outputs", "value_and_gradient")
     class Input(_message.Message):
         __slots__ = ("name", "doc", "elements", "optional", "differentiable", "may_be_omitted")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -349,12 +349,14 @@ class OpInfo(_message.Message):
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    VALUE_AND_GRADIENT_FIELD_NUMBER: _ClassVar[int]
     name: str
     doc: str
     inputs: _containers.RepeatedCompositeFieldContainer[OpInfo.Input]
     attributes: _containers.RepeatedCompositeFieldContainer[OpInfo.Option]
     outputs: _containers.RepeatedCompositeFieldContainer[OpInfo.Output]
-    def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[OpInfo.Input, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[OpInfo.Option, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OpInfo.Output, _Mapping]]] = ...) -> None: ...
+    value_and_gradient: str
+    def __init__(self, name: _Optional[str] = ..., doc: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[OpInfo.Input, _Mapping]]] = ..., attributes: _Optional[_Iterable[_Union[OpInfo.Option, _Mapping]]] = ..., outputs: _Optional[_Iterable[_Union[OpInfo.Output, _Mapping]]] = ..., value_and_gradient: _Optional[str] = ...) -> None: ...
 
 class CallHeader(_message.Message):
     __slots__ = ("method", "op", "inputs", "attributes", "wanted", "tickets", "takes_compact")

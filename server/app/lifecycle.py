@@ -21,10 +21,10 @@ from lossd.server.engine.residents import open_residents
 from lossd.server.kernels import DeviceLost
 from lossd.server.memory.budget import Budget, in_units
 from lossd.server.memory.pages import PageCache, mapped_block
+from lossd.server.memory.quotas import Quotas
 from lossd.server.parameters.storage import Storage
 from lossd.server.parameters.store import Store
 from lossd.server.rpc import memfd
-from lossd.server.rpc.callers import Shares
 from lossd.server.rpc.loss_service import LossService
 from lossd.server.rpc.parameter_service import ParameterService
 from lossd.server.rpc.regions import Regions
@@ -108,7 +108,7 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     metrics = Metrics(gauges)
 
     reporter = Reporter(metrics)
-    service, parameter_service = LossService(regions, reporter, Shares(budget)), ParameterService(reporter)
+    service, parameter_service = LossService(regions, reporter, Quotas(budget)), ParameterService(reporter)
     security = Security(settings, functools.partial(reporter.refuse, "unknown", "unknown"))
     server = grpc.aio.server(interceptors=security.interceptors, options=_grpc_options(settings))
     server.add_generic_rpc_handlers([service.handler(), parameter_service.handler()])

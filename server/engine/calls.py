@@ -19,8 +19,8 @@ from lossd.protos.tensors import Array, Slot, Spec
 from lossd.server.kernels import Backend
 from lossd.server.memory.budget import Budget
 from lossd.server.memory.pages import PageCache
+from lossd.server.memory.quotas import CallerQuota
 from lossd.server.parameters.store import Store
-from lossd.server.rpc.callers import Share
 from lossd.server.scheduling.scheduler import Job, Scheduler
 from lossd.server.scheduling.task import Task
 from lossd.server.telemetry.failures import as_failure
@@ -28,7 +28,7 @@ from lossd.server.telemetry.logs import log_request
 from lossd.server.telemetry.metrics import Metrics
 
 from .leases import Lease
-from .plans import Plan, Verdict, judge
+from .plans import CheckedHeader, Plan, check_header
 
 _MOST_BYTES_CHECKED_ON_LOOP = 1024**2  # such as labels, which take time to check
 
@@ -39,7 +39,7 @@ class Engine:
 
     backend: Backend
     scheduler: Scheduler
-    budget: Budget | Share
+    budget: Budget | CallerQuota
     pool: Pool[Block]
     pages: PageCache
     metrics: Metrics
@@ -62,7 +62,7 @@ class Call(abc.ABC):
     counted = True  # in the metrics
     copies = 1  # of each tensor that the way it travels makes
     _reserved = _reserved_on_device = 0
-    _verdict = Verdict("Stream", "unknown", "")  # until its header has one
+    _header = CheckedHeader("Stream", "unknown", "")  # until its header has one
     _job: Job | None = None
     _lease: Lease | None = None
     _preparing: asyncio.Task[None] | None = None
@@ -81,10 +81,10 @@ class Call(abc.ABC):
 
     def check(self, header: bytes) -> Plan:
         """The header's plan, which `plan` then holds. Raises if there is none, or no parameter that it names."""
-        self._verdict, tickets = judge(header, self._engine.backend)
-        if isinstance(self._verdict.plan, str):
-            raise InvalidArgument(self._verdict.plan)
-        self.plan = self._verdict.plan
+        self._header, tickets = check_header(header, self._engine.backend)
+        if isinstance(self._header.plan, str):
+            raise InvalidArgument(self._header.plan)
+        self.plan = self._header.plan
         if self.plan.signature.residents:
             self._lease = Lease(self._engine.store, self.plan, tickets)
         return self.plan
@@ -122,18 +122,18 @@ class Call(abc.ABC):
     def log(self, request_id: str, peer: str) -> None:
         """Call this before an error is sent, which then carries the id."""
         seconds = round(time.monotonic() - self._arrived, 6)
-        log_request(request_id, self.error, rpc=self._verdict.rpc, op=self._verdict.op, peer=peer, seconds=seconds)
+        log_request(request_id, self.error, rpc=self._header.rpc, op=self._header.op, peer=peer, seconds=seconds)
 
     def close(self) -> None:
-        metrics, verdict = self._engine.metrics, self._verdict
+        metrics, checked = self._engine.metrics, self._header
         self._engine.budget.release(self._reserved)
         if device_budget := self._engine.device_budget:
             device_budget.release(self._reserved_on_device)
         self.results = {}
         if self.counted:
-            metrics.count(verdict.rpc, verdict.op, self.error)
+            metrics.count(checked.rpc, checked.op, self.error)
         if self.counted and not self.error:
-            metrics.time(verdict.op, time.monotonic() - self._arrived, self._queue_seconds, self._compute_seconds)
+            metrics.time(checked.op, time.monotonic() - self._arrived, self._queue_seconds, self._compute_seconds)
 
     async def _prepare(self, inputs: list[Array], exposed: Sequence[int]) -> None:
         try:

@@ -15,6 +15,7 @@ def describe_ops() -> list[pb.OpInfo]:
             inputs=map(_describe_input, op.inputs),
             attributes=map(_describe_attribute, op.attributes),
             outputs=[pb.OpInfo.Output(name=each.name, doc=each.doc, on_request=each.on_request) for each in op.outputs],
+            value_and_gradient=op.value_and_gradient.of if op.value_and_gradient else None,
         )
         for op in OPS.values()
     ]

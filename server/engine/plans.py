@@ -54,7 +54,7 @@ class Plan:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class CheckedHeader:
     """A header's plan or what is wrong with it, and the labels under which its calls are counted."""
 
     rpc: str
@@ -66,45 +66,45 @@ def op_label(name: str) -> str:
     return name if name in OPS else "unknown"
 
 
-_remembered: OrderedDict[Hashable, Verdict] = OrderedDict()  # the one used longest ago first
+_remembered: OrderedDict[Hashable, CheckedHeader] = OrderedDict()  # the one used longest ago first
 
 
-def judge(encoded: bytes, backend: Backend) -> tuple[Verdict, Sequence[pb.Ticket]]:
+def check_header(encoded: bytes, backend: Backend) -> tuple[CheckedHeader, Sequence[pb.Ticket]]:
     """And the header's tickets, which differ from call to call and so are no part of its plan."""
-    if verdict := _recall((encoded, backend)):
-        return verdict, ()
+    if checked := _recall((encoded, backend)):
+        return checked, ()
     if len(encoded) > _LONGEST_HEADER:
         problem = f"the call's names and options take {len(encoded)} bytes, but the limit is {_LONGEST_HEADER}."
-        return Verdict("Stream", "unknown", problem), ()
+        return CheckedHeader("Stream", "unknown", problem), ()
     try:
         header = pb.CallHeader.FromString(encoded)
     except DecodeError:
-        return Verdict("Stream", "unknown", "the call's header is not a valid CallHeader."), ()
+        return CheckedHeader("Stream", "unknown", "the call's header is not a valid CallHeader."), ()
     key: Hashable = encoded, backend
     if tickets := header.tickets[:]:
         del header.tickets[:]
         header.tickets.extend(pb.Ticket(parameter=each.parameter) for each in tickets)
         key = header.SerializeToString(deterministic=True), backend, "with tickets"
-    verdict = _recall(key) or _judge(header, backend)
+    checked = _recall(key) or _check(header, backend)
     if len(encoded) <= _LONGEST_REMEMBERED:
-        _remembered[key] = verdict
+        _remembered[key] = checked
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.popitem(last=False)
-    return verdict, tickets
+    return checked, tickets
 
 
-def _recall(key: Hashable) -> Verdict | None:
-    if verdict := _remembered.get(key):
+def _recall(key: Hashable) -> CheckedHeader | None:
+    if checked := _remembered.get(key):
         _remembered.move_to_end(key)
-    return verdict
+    return checked
 
 
-def _judge(header: pb.CallHeader, backend: Backend) -> Verdict:
+def _check(header: pb.CallHeader, backend: Backend) -> CheckedHeader:
     rpc, op = RPCS.get(header.method, "Stream"), op_label(header.op)
     try:
-        return Verdict(rpc, op, _plan(check(header), backend))
+        return CheckedHeader(rpc, op, _plan(check(header), backend))
     except InvalidArgument as error:
-        return Verdict(rpc, op, str(error))
+        return CheckedHeader(rpc, op, str(error))
 
 
 def _plan(signature: Signature, backend: Backend) -> Plan:

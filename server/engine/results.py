@@ -6,11 +6,8 @@ from typing import NamedTuple
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.framing import LARGE_BYTES
 from lossd.protos.tensors import FLOATS, Slot, check_limits
-from lossd.server.ops.core.declaration import Op, Specs, gradient_of
+from lossd.server.ops.core.declaration import OUTPUT, Op, Specs, gradient_of
 from lossd.server.ops.core.names import unknown_names
-
-# The CrossEntropy RPC is a forward and a backward at once, under the names that its callers expect.
-_CROSS_ENTROPY_NAMES = {"output": "loss", "grad_input": "grad"}
 
 
 class Results(NamedTuple):
@@ -27,7 +24,7 @@ def wanted_results(
         return _of_forward(op, wanted, problems)
     if method == pb.METHOD_BACKWARD:
         return _of_backward(op, wanted, inputs, residents, problems)
-    return _of_cross_entropy(op, wanted, inputs, problems)
+    return _of_value_and_gradient(op, wanted, inputs, problems)
 
 
 def _of_forward(op: Op, wanted: Collection[str], problems: list[str]) -> dict[str, str]:
@@ -42,18 +39,21 @@ def _of_backward(
     if not differentiable:
         problems.append("it has no gradient.")
     problems += unknown_names("gradient", wanted, differentiable)
-    chosen = [name for name in differentiable if name in (wanted or inputs.keys() - {"target", *residents})]
+    by_default = {each.name for each in op.inputs if each.name in inputs and not each.gradient_on_request}
+    chosen = [name for name in differentiable if name in (wanted or by_default.difference(residents))]
     _check_floats(chosen, inputs, problems)
     return {gradient_of(name): name for name in chosen}
 
 
-def _of_cross_entropy(op: Op, wanted: Collection[str], inputs: Specs, problems: list[str]) -> dict[str, str]:
-    differentiable = _differentiable(op)
-    known = [*[each.name for each in op.outputs], *map(gradient_of, differentiable)]
-    problems += unknown_names("output", wanted, [_CROSS_ENTROPY_NAMES.get(name, name) for name in known])
-    chosen = [name for name in differentiable if name == "input" or gradient_of(name) in wanted]
+def _of_value_and_gradient(op: Op, wanted: Collection[str], inputs: Specs, problems: list[str]) -> dict[str, str]:
+    assert op.value_and_gradient
+    differentiable, main = _differentiable(op), op.value_and_gradient.of
+    names = {name: name for name in (*[each.name for each in op.outputs], *map(gradient_of, differentiable))}
+    names |= {OUTPUT: "loss", gradient_of(main): "grad"}
+    problems += unknown_names("output", wanted, list(names.values()))
+    chosen = [name for name in differentiable if name == main or gradient_of(name) in wanted]
     _check_floats(chosen, inputs, problems)
-    return {name: _CROSS_ENTROPY_NAMES.get(name, name) for name in (*_outputs(op, wanted), *map(gradient_of, chosen))}
+    return {name: names[name] for name in (*_outputs(op, wanted), *map(gradient_of, chosen))}
 
 
 def _outputs(op: Op, wanted: Collection[str]) -> list[str]:

@@ -9,12 +9,10 @@ from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import Spec, decode_spec
 from lossd.server.ops import OPS
 from lossd.server.ops.core.attributes import Attributes, check_attributes
-from lossd.server.ops.core.declaration import GRAD_OUTPUT, Op, Specs, agree
+from lossd.server.ops.core.declaration import GRAD_OUTPUT, OUTPUT, Op, Specs, agree
 from lossd.server.ops.core.names import unknown_names
 
 from .results import Results, lay_out, wanted_results
-
-_CROSS_ENTROPIES = "cross_entropy", "linear_cross_entropy"
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,14 @@ def check(header: pb.CallHeader) -> Signature:
     inputs = _check_inputs(op, header, problems)
     attributes = check_attributes(op.attributes, decode_attributes(header.attributes), problems)
     outputs = op.shapes(inputs, attributes, problems)
-    if GRAD_OUTPUT in inputs and "output" in outputs:
-        _check_grad_output(inputs[GRAD_OUTPUT], outputs["output"], problems)
+    if GRAD_OUTPUT in inputs and OUTPUT in outputs:
+        _check_grad_output(inputs[GRAD_OUTPUT], outputs[OUTPUT], problems)
     residents = {each.name: each.parameter for each in header.inputs if each.HasField("parameter")}
     accumulated = _check_tickets(header, residents, problems)
     names = wanted_results(op, header.method, set(header.wanted or accumulated), inputs, residents, problems)
-    if "weight" in residents and attributes.get("max_norm"):
-        problems.append("max_norm would rescale the table, but Forward never changes a resident one.")
+    for attribute, name in op.forbidden_if_resident.items():
+        if name in residents and attributes.get(attribute):
+            problems.append(f"{attribute} would change {name}, but Forward never changes a resident one.")
     omitted = _check_omitted(op, header, problems)
     if problems:
         raise InvalidArgument(f"{op.name}: " + "\n".join(problems))
@@ -58,8 +57,9 @@ def _op_of(header: pb.CallHeader) -> Op:
         raise InvalidArgument(unknown_names("op", [header.op], OPS)[0])
     if header.method not in (pb.METHOD_FORWARD, pb.METHOD_BACKWARD, pb.METHOD_CROSS_ENTROPY):
         raise InvalidArgument(f"{op.name}: the header names no method.")
-    if header.method == pb.METHOD_CROSS_ENTROPY and op.name not in _CROSS_ENTROPIES:
-        raise InvalidArgument(f"{op.name}: the method CrossEntropy serves only {' and '.join(_CROSS_ENTROPIES)}.")
+    if header.method == pb.METHOD_CROSS_ENTROPY and not op.value_and_gradient:
+        served = " and ".join(each.name for each in OPS.values() if each.value_and_gradient)
+        raise InvalidArgument(f"{op.name}: the method CrossEntropy serves only {served}.")
     return op
 
 

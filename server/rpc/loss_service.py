@@ -12,8 +12,8 @@ from lossd.server.engine.calls import Engine
 from lossd.server.engine.catalogue import describe_ops
 from lossd.server.engine.plans import op_label
 from lossd.server.engine.signatures import check
+from lossd.server.memory.quotas import Quotas
 
-from .callers import Shares
 from .regions import Regions
 from .reporting import Context, Reporter, parse
 from .stream import Stream
@@ -25,8 +25,8 @@ SERVICE = pb.DESCRIPTOR.services_by_name["LossService"]
 class LossService:
     """Calls that come before `open` wait for it, so that none sees a server that is still warming up."""
 
-    def __init__(self, regions: Regions, reporter: Reporter, shares: Shares) -> None:
-        self._regions, self._reporter, self._shares = regions, reporter, shares
+    def __init__(self, regions: Regions, reporter: Reporter, quotas: Quotas) -> None:
+        self._regions, self._reporter, self._quotas = regions, reporter, quotas
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
 
     def open(self, engine: Engine) -> None:
@@ -45,7 +45,7 @@ class LossService:
 
             return grpc.unary_unary_rpc_method_handler(serve, None, lambda reply: reply.SerializeToString())
 
-        unary = Unary(self._engine, self._shares, self._reporter)
+        unary = Unary(self._engine, self._quotas, self._reporter)
         methods = {
             "Forward": parsing(unary.forward, pb.ForwardRequest),
             "Backward": parsing(unary.backward, pb.BackwardRequest),
@@ -73,6 +73,6 @@ class LossService:
 
     async def _stream(self, requests: object, context: Context) -> None:
         try:
-            await Stream(await asyncio.shield(self._engine), self._regions, self._shares, context).serve()
+            await Stream(await asyncio.shield(self._engine), self._regions, self._quotas, context).serve()
         except LossdError as error:
             await self._reporter.refuse("Stream", "unknown", error, context)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from lossd.protos import errors
+from lossd.protos import status
 from lossd.protos.errors import Cancelled, InvalidArgument, LossdError
 from lossd.server.telemetry.failures import as_failure
 from lossd.server.telemetry.logs import log_request, new_id
@@ -53,4 +53,4 @@ class Reporter:
     async def refuse(self, rpc: str, op: str, error: LossdError, context: Context) -> None:
         self._metrics.count(rpc, op, error)
         log_request(new_id(), error, rpc=rpc, op=op, peer=context.peer())
-        await context.abort_with_status(errors.to_status(error))
+        await context.abort_with_status(status.to_status(error))

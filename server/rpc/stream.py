@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 import grpc
 import numpy as np
 
-from lossd.protos import errors, framing
+from lossd.protos import framing, status
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, Unavailable
 from lossd.protos.framing import LARGE_BYTES
 from lossd.protos.tensors import Array
 from lossd.server.engine.calls import Call, Engine
+from lossd.server.memory.quotas import Quotas
 from lossd.server.telemetry.logs import logs_every_request, new_id
 
-from .callers import Caller, Shares
+from .callers import Caller
 from .placement import Placement, Tensors
 from .regions import Regions
 from .reporting import Context
@@ -91,7 +92,7 @@ class _StreamCall(Call):
         if self.error or self._stream.verbose:
             self.log(f"{self._stream.name}-{self.id}", self._stream.peer)
         if self.error:
-            self._stream.send(self, {"id": self.id, "error": errors.to_frame(self.error)})
+            self._stream.send(self, {"id": self.id, "error": status.to_frame(self.error)})
             return
         frame: framing.Fields = {"id": self.id, "header": self.plan.reply_header}
         chunked = []
@@ -109,11 +110,11 @@ class _StreamCall(Call):
 
 
 class Stream:
-    def __init__(self, engine: Engine, regions: Regions, shares: Shares, context: Context) -> None:
+    def __init__(self, engine: Engine, regions: Regions, quotas: Quotas, context: Context) -> None:
         caller = Caller.of(context)
         self.name, self.peer, self.verbose = caller.name or new_id(), caller.peer, logs_every_request()
-        self._share = shares.of(caller)
-        self._engine, self.regions, self._context = replace(engine, budget=self._share), regions, context
+        self._quota = quotas.of(caller.name or caller.peer)
+        self._engine, self.regions, self._context = replace(engine, budget=self._quota), regions, context
         self._calls: dict[int, _StreamCall] = {}
         self._outbox = framing.Outbox(pb.StreamResponse)
         self._wake_writer, self._wrote = asyncio.Event(), asyncio.Event()
@@ -142,7 +143,7 @@ class Stream:
             not_sending = chunks == self._chunks and any(
                 call_id in self._calls and self._calls[call_id].awaits_chunks() for call_id in uploads
             )
-            if (not_reading or not_sending) and self._share.is_in_the_way():
+            if (not_reading or not_sending) and self._quota.is_in_the_way():
                 patience.reschedule(0)
                 return
 

@@ -2,24 +2,26 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 import grpc
 
-from lossd.protos import errors
 from lossd.protos import lossd_pb2 as pb
+from lossd.protos import status
 from lossd.protos.attributes import encode_attributes
 from lossd.protos.errors import Cancelled, DeadlineExceeded, NotFound
 from lossd.protos.tensors import decode_tensor, encode_tensor
 from lossd.server.engine.calls import Call, Engine
 from lossd.server.engine.plans import RPCS, op_label
+from lossd.server.memory.quotas import Quotas
+from lossd.server.ops import OPS
 from lossd.server.ops.core.declaration import GRAD_OUTPUT
 from lossd.server.parameters.parameter import Name
 from lossd.server.parameters.store import Store
 from lossd.server.telemetry.logs import logs_every_request, new_id
 
-from .callers import Caller, Shares
+from .callers import Caller
 from .reporting import Context, Reporter
 
 _COPIES_AS_VALUES = 32  # an element of as few as 2 bytes becomes a Python float, and several doubles
@@ -40,8 +42,8 @@ class _UnaryCall(Call):
 
 
 class Unary:
-    def __init__(self, engine: asyncio.Future[Engine], shares: Shares, reporter: Reporter) -> None:
-        self._engine, self._shares, self._reporter = engine, shares, reporter
+    def __init__(self, engine: asyncio.Future[Engine], quotas: Quotas, reporter: Reporter) -> None:
+        self._engine, self._quotas, self._reporter = engine, quotas, reporter
 
     async def forward(self, request: pb.ForwardRequest, context: Context) -> pb.ForwardResponse:
         header = pb.CallHeader(
@@ -67,15 +69,11 @@ class Unary:
     async def cross_entropy(self, request: pb.CrossEntropyRequest, context: Context) -> pb.CrossEntropyResponse:
         given = {field.name: value for field, value in request.ListFields()}
         wanted = given.pop("outputs", ())
-        tensors = [
-            ("input" if name in ("logits", "hidden") else name, value)
-            for name, value in given.items()
-            if isinstance(value, pb.Tensor)
-        ]
+        op, names = _loss_with(given)
+        tensors = [(names.get(name, name), value) for name, value in given.items() if isinstance(value, pb.Tensor)]
         attributes = encode_attributes(
             {name: value for name, value in given.items() if not isinstance(value, pb.Tensor)}
         )
-        op = "linear_cross_entropy" if given.keys() & {"hidden", "linear_weight"} else "cross_entropy"
         header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op=op, attributes=attributes, wanted=wanted)
         response = pb.CrossEntropyResponse()
         await self._compute(header, tensors, lambda name: getattr(response, name), context)
@@ -90,7 +88,7 @@ class Unary:
     ) -> None:
         """Run a unary call, and put each result in its field of the response."""
         caller = Caller.of(context)
-        engine = replace(await asyncio.shield(self._engine), budget=self._shares.of(caller))
+        engine = replace(await asyncio.shield(self._engine), budget=self._quotas.of(caller.name or caller.peer))
         try:
             tensors = _add_inputs(header, inputs, engine.store)
         except NotFound as error:
@@ -119,7 +117,7 @@ class Unary:
             call.answered.add_done_callback(lambda _: call.close())
         if call.error:
             with _freeing_the_request():
-                await context.abort_with_status(errors.to_status(call.error))
+                await context.abort_with_status(status.to_status(call.error))
 
 
 @contextlib.contextmanager
@@ -130,6 +128,13 @@ def _freeing_the_request() -> Iterator[None]:
     except grpc.aio.AbortError as abort:
         asyncio.get_running_loop().call_soon(abort.with_traceback, None)
         raise
+
+
+def _loss_with(fields: Collection[str]) -> tuple[str, dict[str, str]]:
+    """The first op that takes the most of a CrossEntropyRequest's fields, and its input for each alias."""
+    losses = {op: declared for op in OPS.values() if (declared := op.value_and_gradient)}
+    op = max(losses, key=lambda op: len({losses[op].alias, *[each.name for each in op.inputs]}.intersection(fields)))
+    return op.name, {each.alias: losses[op].of for each in losses.values()}
 
 
 def _add_inputs(header: pb.CallHeader, inputs: Iterable[tuple[str, pb.Tensor]], store: Store) -> list[pb.Tensor]:

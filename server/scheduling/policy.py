@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
-from .task import Company
+from .task import BatchGroup
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -14,14 +14,14 @@ class WorkQueue(Generic[Item]):
 
     The two kinds take turns, so a small request waits for one slice at most, and a large one never starves.
     Nothing is held back to fill a batch: a batch is what queued while the device was busy.
-    A slice takes along those of the same number that wait in its company.
+    A slice takes along the same slice of others in its BatchGroup.
     """
 
     def __init__(self, batch_cost: int) -> None:
         self._batch_cost = batch_cost
         self._small: OrderedDict[Item, int] = OrderedDict()  # with the cost of each
         self._large: OrderedDict[Item, Sequence[int]] = OrderedDict()  # with the slices that each has left
-        self._companies: dict[Item, Company] = {}
+        self._groups: dict[Item, BatchGroup] = {}
         self._small_went_last = False
         self.small_cost = 0
 
@@ -31,19 +31,19 @@ class WorkQueue(Generic[Item]):
     def __contains__(self, item: Item) -> bool:
         return item in self._small or item in self._large
 
-    def add(self, item: Item, slices: int, slice_cost: int, company: Company | None = None) -> None:
+    def add(self, item: Item, slices: int, slice_cost: int, batch_group: BatchGroup | None = None) -> None:
         if slices == 1 and slice_cost <= self._batch_cost:
             self._small[item] = slice_cost
             self.small_cost += slice_cost
         else:
             self._large[item] = range(slices)
-            if company:
-                self._companies[item] = company
+            if batch_group:
+                self._groups[item] = batch_group
 
     def remove(self, item: Item) -> None:
         self.small_cost -= self._small.pop(item, 0)
         self._large.pop(item, None)
-        self._companies.pop(item, None)
+        self._groups.pop(item, None)
 
     def take(self) -> list[tuple[Item, int]]:
         """The next batch, as requests with a slice of each."""
@@ -55,17 +55,17 @@ class WorkQueue(Generic[Item]):
         for item, index in batch:
             left = self._large.pop(item)
             if len(left) == 1:
-                self._companies.pop(item, None)
+                self._groups.pop(item, None)
             else:
                 self._large[item] = left[1:] if left[0] == index else [each for each in left if each != index]
         return batch
 
     def _companions(self, first: Item, index: int) -> Iterator[Item]:
-        if company := self._companies.get(first):
-            room = 1 - company.share
-            for item, (key, share) in self._companies.items():
-                if item != first and key == company.key and share <= room and index in self._large[item]:
-                    room -= share
+        if batch_group := self._groups.get(first):
+            free = 1 - batch_group.share
+            for item, (key, share) in self._groups.items():
+                if item != first and key == batch_group.key and share <= free and index in self._large[item]:
+                    free -= share
                     yield item
 
     def take_small(self) -> list[tuple[Item, int]]:

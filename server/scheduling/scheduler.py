@@ -58,7 +58,7 @@ class Scheduler:
         with self._lock:
             if self._queue:
                 self._overtaken_until = job.queued + _COURTESY_SECONDS
-            self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.company)
+            self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.batch_group)
         # Calls that have already arrived are submitted before this runs, and so share a batch.
         if not self._dispatch_due:
             self._dispatch_due = True
@@ -151,7 +151,7 @@ class Scheduler:
                 job.task = task
                 with self._lock:
                     if task.slices and job.error is None:
-                        self._queue.add(job, task.slices, task.slice_bytes, task.company)
+                        self._queue.add(job, task.slices, task.slice_bytes, task.batch_group)
                         self._has_work.notify_all()
                         return False
         except Exception as error:

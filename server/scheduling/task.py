@@ -9,8 +9,11 @@ from lossd.protos.tensors import Spec
 from lossd.server.kernels import Launch
 
 
-class Company(NamedTuple):
-    """Tasks with equal keys gain by running their slices of one number together, until the shares add up to 1."""
+class BatchGroup(NamedTuple):
+    """Tasks with equal keys run their n-th slices in one batch, as calls on one head do to share its matrix products.
+
+    `share` is the part of such a batch that this task fills.
+    """
 
     key: Hashable
     share: float
@@ -21,7 +24,7 @@ class Task(abc.ABC):
 
     slices: int
     slice_bytes: int  # the measure of a slice's work
-    company: Company | None = None
+    batch_group: BatchGroup | None = None
 
     late_results: Mapping[str, Spec] = MappingProxyType({})
     """Results whose size depends on values. Once admitted they join the others, before the first launch."""

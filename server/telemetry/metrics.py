@@ -70,7 +70,7 @@ class Metrics(Collector):
 
     def count(self, rpc: str, op: str, error: LossdError | None) -> None:
         """For the event loop only, as is `time`."""
-        self._requests[rpc, op, error.code.name if error else "OK"] += 1
+        self._requests[rpc, op, error.code if error else "OK"] += 1
         if isinstance(error, _REFUSALS):
             self._refusals[type(error)] += 1
 

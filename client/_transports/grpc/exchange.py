@@ -13,8 +13,8 @@ from lossd.client._concurrency.timers import later
 from lossd.client._headers import result_slots
 from lossd.client._results import Results
 from lossd.client._transports.retries import Retries
-from lossd.protos import errors
 from lossd.protos import lossd_pb2 as pb
+from lossd.protos import status
 from lossd.protos.errors import DeadlineExceeded, LossdError, Overloaded, TooLarge
 from lossd.protos.framing import LARGE_BYTES, Fields
 from lossd.protos.tensors import Array, Slot
@@ -134,7 +134,7 @@ class Exchange:
     def on_frame(self, frame: pb.ReplyFrame) -> list[Array]:
         header = frame.header
         if not header and (frame.room or frame.HasField("error")):
-            self._reply = frame.room[:] or errors.from_frame(frame.error)
+            self._reply = frame.room[:] or status.from_frame(frame.error)
             return []
         (slots, self._compact), regions, awaited, results = result_slots(header), self._regions, [], {}
         for slot, data, region_id in zip(slots, frame.data, frame.regions or [0] * len(slots)):

@@ -12,8 +12,9 @@ import grpc
 
 from lossd.client._concurrency.signals import uninterrupted, wait
 from lossd.protos.addresses import grpc_target, host_and_port, is_local, unix_path
-from lossd.protos.errors import DeadlineExceeded, InvalidArgument, LossdError, Unavailable, from_rpc, quoted
+from lossd.protos.errors import DeadlineExceeded, InvalidArgument, LossdError, Unavailable, quoted
 from lossd.protos.lookup import look_up, servers_behind
+from lossd.protos.status import from_rpc
 
 from .credentials import Credentials
 from .resolver import Resolver

@@ -17,7 +17,7 @@ from .attributes import Attribute, Attributes
 Specs: TypeAlias = Mapping[str, Spec]
 Arrays: TypeAlias = Mapping[str, Array]
 
-GRAD_OUTPUT = "grad_output"
+OUTPUT, GRAD_OUTPUT = "output", "grad_output"  # every op's differentiable result, and its upstream gradient
 
 
 def gradient_of(name: str) -> str:
@@ -50,6 +50,7 @@ class Input:
     elements: Elements
     optional: bool = False
     differentiable: bool = False
+    gradient_on_request: bool = False  # Backward then leaves it out by default
     backward_reads: bool = True  # if not, a caller may send just its shape and type, and the op gets zeros
 
     held_whole: bool = False
@@ -62,6 +63,14 @@ class Output:
     name: str
     doc: str
     on_request: bool = False
+
+
+@dataclass(frozen=True)
+class ValueAndGradient:
+    """One pass gives the output and the gradient of the input `of`, which callers get as "loss" and "grad"."""
+
+    of: str
+    alias: str  # that input's field in a CrossEntropyRequest
 
 
 class GradientSum(abc.ABC):
@@ -103,6 +112,11 @@ class Op:
 
     prepare: Callable[[Specs, Attributes, Collection[str], Backend], Program]
     """For a call without problems, given the names of the outputs and gradients that it wants as arrays."""
+
+    value_and_gradient: ValueAndGradient | None = None
+
+    forbidden_if_resident: Mapping[str, str] = field(default_factory=dict)
+    """Attributes that in PyTorch change an input, and that input. Forward never changes a resident one."""
 
     in_place: Mapping[str, str] = field(default_factory=dict)
     """Results that may be written over an input of the same shape and type."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from lossd.protos.tensors import FLOATS, Array, Spec
 from lossd.server.kernels import Backend, Launch, Shared
-from lossd.server.scheduling.task import Company, Task
+from lossd.server.scheduling.task import BatchGroup, Task
 
 from .declaration import GRAD_OUTPUT, Arrays, Program, Specs
 
@@ -25,7 +25,7 @@ class Stage:
     slice_bytes: int
     launch: Callable[[int], Launch]
     late_results: Mapping[str, Spec] = field(default_factory=dict)
-    company: Company | None = None
+    batch_group: BatchGroup | None = None
 
 
 Stages: TypeAlias = Iterator[Stage]
@@ -50,7 +50,7 @@ class Staged(Program):
 class _Task(Task):
     def __init__(self, stage: Stage) -> None:
         self.slices, self.slice_bytes, self.late_results = stage.slices, stage.slice_bytes, stage.late_results
-        self.company, self._stage = stage.company, stage
+        self.batch_group, self._stage = stage.batch_group, stage
 
     def launch(self, index: int) -> Launch:
         return self._stage.launch(index)
@@ -61,7 +61,7 @@ class Followed(Task):
 
     def __init__(self, first: Task, rest: Stages) -> None:
         self.slices, self.slice_bytes, self.late_results = first.slices, first.slice_bytes, first.late_results
-        self.company, self._first, self._rest = first.company, first, rest
+        self.batch_group, self._first, self._rest = first.batch_group, first, rest
 
     def launch(self, index: int) -> Launch:
         return self._first.launch(index)
@@ -151,8 +151,8 @@ def in_waves(backend: Backend, stage: Stage, add: Callable[[int, Launch], None])
         def launch(index: int, start: int = start, launches: dict[int, Launch] = launches) -> Launch:
             return launches.setdefault(start + index, stage.launch(start + index))
 
-        company = stage.company and stage.company._replace(key=(stage.company.key, start))
-        yield Stage(min(wave_length(backend), stage.slices - start), stage.slice_bytes, launch, company=company)
+        batch_group = stage.batch_group and stage.batch_group._replace(key=(stage.batch_group.key, start))
+        yield Stage(min(wave_length(backend), stage.slices - start), stage.slice_bytes, launch, batch_group=batch_group)
         for index in sorted(launches):
             add(index, launches.pop(index))
 

@@ -42,7 +42,13 @@ _ATTRIBUTES = (
     Attribute("scale_grad_by_freq", "Divides a row's gradient by how often it is in the input.", FLAG, False),
     Attribute("sparse", "Gives the table's gradient as sorted unique `indices` and summed `values`.", FLAG, False),
 )
-_lookup = functools.partial(Op, prepare=_prepare, in_place={"grad_weight": "weight"}, compact=compact_gradient)
+_lookup = functools.partial(
+    Op,
+    prepare=_prepare,
+    forbidden_if_resident={"max_norm": "weight"},
+    in_place={"grad_weight": "weight"},
+    compact=compact_gradient,
+)
 
 EMBEDDING = _lookup(
     name="embedding",

@@ -8,7 +8,17 @@ from collections.abc import Collection
 from lossd.protos.tensors import FLOATS, Spec
 from lossd.server.kernels import Backend, arithmetic_type
 from lossd.server.ops.core.attributes import Attribute, Attributes, integer
-from lossd.server.ops.core.declaration import Elements, Input, Op, Output, Program, Specs, agree, merged
+from lossd.server.ops.core.declaration import (
+    Elements,
+    Input,
+    Op,
+    Output,
+    Program,
+    Specs,
+    ValueAndGradient,
+    agree,
+    merged,
+)
 from lossd.server.ops.core.stages import Staged, byte_count, sizes
 from lossd.server.ops.loss.checks import loss_shapes
 from lossd.server.ops.loss.declarations import CROSS_ENTROPY
@@ -105,6 +115,7 @@ LINEAR_CROSS_ENTROPY = Op(
             "Class indices shaped (…), or probabilities shaped (…, C).",
             Elements.INTEGER_OR_FLOAT,
             differentiable=True,
+            gradient_on_request=True,
         ),
         *[each for each in CROSS_ENTROPY.inputs if each.optional],
         Input(
@@ -118,6 +129,7 @@ LINEAR_CROSS_ENTROPY = Op(
     outputs=(*CROSS_ENTROPY.outputs, Output("normalizer", "Each counted position's lse, in float64.", on_request=True)),
     shapes=_loss_shapes,
     prepare=_prepare_loss,
+    value_and_gradient=ValueAndGradient("input", alias="hidden"),
 )
 
 LINEAR_TOP_K = Op(

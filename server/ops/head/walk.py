@@ -7,7 +7,7 @@ from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Launch, Shared, arithmetic_type
 from lossd.server.ops.core.declaration import Arrays, Specs
 from lossd.server.ops.core.stages import Stage, Stages, in_waves, sizes, wave_length
-from lossd.server.scheduling.task import Company
+from lossd.server.scheduling.task import BatchGroup
 
 from .tiles import FEW_ROWS, aligned, cuts, factor_type, tile_classes
 
@@ -69,8 +69,8 @@ def walk(
         return launch(blocks[index % len(blocks)], parts[index // len(blocks)])
 
     work = slice_cost(block, parts.longest, width)
-    company = Company(id(matrix), block / backend.tile_rows) if len(blocks) == 1 else None
-    stage = Stage(len(blocks) * len(parts), work, launch_slice, company=company)
+    batch_group = BatchGroup(id(matrix), block / backend.tile_rows) if len(blocks) == 1 else None
+    stage = Stage(len(blocks) * len(parts), work, launch_slice, batch_group=batch_group)
     yield from in_waves(backend, stage, lambda index, done: merge(blocks[index % len(blocks)], done.writes))
 
 

@@ -3,7 +3,7 @@
 import functools
 
 from lossd.server.ops.core.attributes import INTEGER, NOT_NEGATIVE, POSITIVE, Attribute, number, one_of
-from lossd.server.ops.core.declaration import Elements, Input, Op, Output
+from lossd.server.ops.core.declaration import Elements, Input, Op, Output, ValueAndGradient
 
 from .checks import loss_shapes
 from .positions import LossProgram, compact_nll_gradient, negative_log_likelihood
@@ -61,6 +61,7 @@ CROSS_ENTROPY = Op(
             "Class indices as for nll_loss, or probabilities shaped like input.",
             Elements.INTEGER_OR_FLOAT,
             differentiable=True,
+            gradient_on_request=True,
         ),
         *_WEIGHTS,
     ),
@@ -89,5 +90,6 @@ CROSS_ENTROPY = Op(
     ),
     shapes=loss_shapes,
     prepare=functools.partial(LossProgram, row_softmax),
+    value_and_gradient=ValueAndGradient("input", alias="logits"),
     in_place={"grad_input": "input", "grad_target": "target"},
 )

@@ -5,7 +5,8 @@
 
 from types import SimpleNamespace
 
-from ..servers import FIND_SUPPORT, Server
+from support.servers import FIND_SUPPORT, Server
+
 from . import arrays, cublas, device, kernels
 
 cupy = SimpleNamespace(
