@@ -40,20 +40,18 @@ class Kernels:
         )
         plan = check_header(header.SerializeToString(deterministic=True), self._backend)[0].plan
         results = {slot.name: self._allocate(slot) for slot in plan.results}
-        task = plan.program.task(inputs, results)
-        results |= {name: self._allocate(spec) for name, spec in task.late_results.items()}
-        while task:
-            indices = iter(range(task.slices))
-            others = [self._threads.submit(self._work, task, indices) for _ in range(self._backend.workers - 1)]
-            self._work(task, indices)
+        for stage in plan.program.stages(inputs, results):
+            results |= {name: self._allocate(spec) for name, spec in (stage.late_results or {}).items()}
+            indices = iter(range(stage.slices))
+            others = [self._threads.submit(self._work, stage, indices) for _ in range(self._backend.workers - 1)]
+            self._work(stage, indices)
             for other in others:
                 other.result()
-            task = task.finish()
         return {plan.signature.results.names[name]: array for name, array in results.items()}
 
-    def _work(self, task, indices):
+    def _work(self, stage, indices):
         for index in indices:
-            _, failures = run_batch(self._backend, [(task, index)])
+            _, failures = run_batch(self._backend, [(stage, index)])
             assert not failures, failures
 
     def _allocate(self, spec):

@@ -5,6 +5,7 @@ check shapes → admit → (the handler receives tensors) → check values → q
 
 import abc
 import asyncio
+import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -22,7 +23,7 @@ from lossd.server.memory.pages import PageCache
 from lossd.server.memory.quotas import CallerQuota
 from lossd.server.parameters.store import Store
 from lossd.server.scheduling.scheduler import Job, Scheduler
-from lossd.server.scheduling.task import Task
+from lossd.server.scheduling.task import Stage, Stages
 from lossd.server.telemetry.failures import as_failure
 from lossd.server.telemetry.logs import log_request
 from lossd.server.telemetry.metrics import Metrics
@@ -105,7 +106,7 @@ class Call(abc.ABC):
         if self._lease or self.plan.checked_bytes > _MOST_BYTES_CHECKED_ON_LOOP:
             self._preparing = asyncio.create_task(self._prepare(inputs, exposed))
         else:
-            self._submit(self._make_task(inputs, exposed))
+            self._submit(self._check_values(inputs, exposed))
         if self.plan.signature.accumulated:
             self._must_end, self._deadline = True, math.inf
 
@@ -143,11 +144,12 @@ class Call(abc.ABC):
             self._submit(as_failure(error))
             return
         if self.plan.checked_bytes > _MOST_BYTES_CHECKED_ON_LOOP:
-            self._submit(await asyncio.to_thread(self._make_task, inputs, exposed))
+            self._submit(await asyncio.to_thread(self._check_values, inputs, exposed))
         else:
-            self._submit(self._make_task(inputs, exposed))
+            self._submit(self._check_values(inputs, exposed))
 
-    def _make_task(self, inputs: list[Array], exposed: Sequence[int]) -> Task | LossdError:
+    def _check_values(self, inputs: list[Array], exposed: Sequence[int]) -> tuple[Stage | None, Stages] | LossdError:
+        """The first stage, and those that follow it."""
         plan = self.plan
         try:
             arrays = {slot.name: array for slot, array in zip(plan.inputs, inputs)}
@@ -155,22 +157,26 @@ class Call(abc.ABC):
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:
                 arrays[plan.inputs[index].name] = inputs[index].copy()
-            return (self._lease or plan.program).task(arrays, self.results)
+            stages = (self._lease or plan.program).stages(arrays, self.results)
+            return next(stages, None), stages
         except InvalidArgument as error:
             return InvalidArgument(f"{plan.signature.op.name}: {error}")
         except Exception as error:
             return as_failure(error)
 
-    def _submit(self, task: Task | LossdError) -> None:
+    def _submit(self, checked: tuple[Stage | None, Stages] | LossdError) -> None:
         self._preparing = None
-        if isinstance(task, LossdError):
-            self.error = self.error or task
-        elif task.late_results and not self.error:
-            self._add_results(task.late_results)
-        if isinstance(task, LossdError) or self.error:
+        if isinstance(checked, LossdError):
+            self.error = self.error or checked
+            self._answer_once()
+            return
+        first, rest = checked
+        if first and first.late_results and not self.error:
+            self._add_results(first.late_results)
+        if self.error:
             self._answer_once()
         else:
-            self._job = Job(task, self._deadline, self._on_done)
+            self._job = Job(itertools.chain([first] if first else [], rest), self._deadline, self._on_done)
             self._engine.scheduler.submit(self._job)
 
     def _add_results(self, specs: Mapping[str, Spec]) -> None:

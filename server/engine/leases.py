@@ -10,12 +10,11 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Conflict
 from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
 from lossd.server.ops.core.declaration import Arrays, gradient_of
-from lossd.server.ops.core.stages import Followed, Stage, Stages, task_of
 from lossd.server.parameters.locks import holding
 from lossd.server.parameters.parameter import Gradient, Name, Parameter
 from lossd.server.parameters.storage import chunks
 from lossd.server.parameters.store import Store, lock_current
-from lossd.server.scheduling.task import Task
+from lossd.server.scheduling.task import Stage, Stages
 
 from .plans import Plan
 
@@ -36,7 +35,7 @@ def _adding(terms: np.ndarray, gradient: Gradient) -> Stage:
 
 
 class Lease:
-    """Making one checks the parameters, before the call's bytes are read. It is for the event loop, but for `task`."""
+    """Making one checks the parameters, before the call's bytes are read. For the event loop, but for `stages`."""
 
     def __init__(self, store: Store, plan: Plan, tickets: Sequence[pb.Ticket]) -> None:
         self._store, self._plan, self._given = store, plan, {Name.of(each.parameter): each for each in tickets}
@@ -78,12 +77,13 @@ class Lease:
             if name not in self._plan.held_whole:
                 self._arrays[name] = (await self._store.storage.read(parameter.value)).reshape(parameter.value.shape)
 
-    def task(self, inputs: Arrays, results: Mapping[str, Any]) -> Task:
+    def stages(self, inputs: Arrays, results: Mapping[str, Any]) -> Stages:
         program, inputs = self._plan.program, {**inputs, **self._arrays}
         if not self._tickets:
-            return program.task(inputs, results)
+            yield from program.stages(inputs, results)
+            return
         if len(self._openings) < len(self._tickets):  # it was sent again, and has had its effect
-            return task_of(iter(()))
+            return
         sums: dict[str, Any] = {}
         returned = []
         for name in self._plan.signature.accumulated:
@@ -92,8 +92,9 @@ class Lease:
             if name not in self._plan.held_whole:
                 sums[gradient_of(name)] = terms = np.empty(parameter.value.shape, parameter.value.dtype)
                 returned.append((terms, gradient))
-        additions: Stages = (_adding(*each) for each in returned)
-        return Followed(program.task(inputs, sums), additions)
+        yield from program.stages(inputs, sums)
+        for each in returned:
+            yield _adding(*each)
 
     def release(self, *, succeeded: bool) -> None:
         for parameter, before in self._openings.items():

@@ -8,8 +8,8 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
-from lossd.server.ops.core.stages import Stage, task_of
 from lossd.server.scheduling.scheduler import Scheduler
+from lossd.server.scheduling.task import Stage
 
 from .waiting import on_thread, to_the_end
 
@@ -77,7 +77,7 @@ class Storage:
         self.backend, self._scheduler = backend, scheduler
 
     async def run(self, *stages: Stage) -> None:
-        await to_the_end(self._scheduler.run(task_of(iter(stages))))
+        await to_the_end(self._scheduler.run(iter(stages)))
 
     async def full(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: float = 0) -> DeviceArray:
         """On the CPU, zeros take no memory until they are written to."""

@@ -15,7 +15,8 @@ from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import AlreadyExists, InvalidArgument, TooLarge, quoted
 from lossd.protos.tensors import FLOATS, Slot, Spec, decode_spec
 from lossd.server.kernels import DeviceArray, Launch, arithmetic_type
-from lossd.server.ops.core.stages import Stage, in_waves
+from lossd.server.ops.core.stages import in_waves
+from lossd.server.scheduling.task import Stage
 
 from .checkpoints.claims import Claims
 from .locks import holding

@@ -7,19 +7,19 @@ from lossd.protos.errors import LossdError
 from lossd.server.kernels import Backend, Launch
 from lossd.server.telemetry.failures import as_failure
 
-from .task import Task
+from .task import Stage
 
 _log = logging.getLogger(__name__)
 
 
-def run_batch(backend: Backend, batch: Sequence[tuple[Task, int]]) -> tuple[int, dict[int, LossdError]]:
+def run_batch(backend: Backend, batch: Sequence[tuple[Stage, int]]) -> tuple[int, dict[int, LossdError]]:
     """Return the number of rows, and the failures by their place in the batch."""
     failures: dict[int, LossdError] = {}
     groups: dict[Hashable, dict[int, Launch]] = {}
     rows = 0
-    for place, (task, index) in enumerate(batch):
+    for place, (stage, index) in enumerate(batch):
         try:
-            launch = task.launch(index)
+            launch = stage.launch(index)
             groups.setdefault(launch.key() if len(batch) > 1 else None, {})[place] = launch
             rows += launch.rows
         except Exception as error:
@@ -28,11 +28,12 @@ def run_batch(backend: Backend, batch: Sequence[tuple[Task, int]]) -> tuple[int,
     for launches in groups.values():
         joined = len(launches) > 1 and _run_joined(backend, list(launches.values()))
         for place, launch in launches.items():
-            task, index = batch[place]
+            stage, index = batch[place]
             try:
                 if not joined:
                     backend.run([launch])
-                task.collect(index, launch)
+                if stage.collect:
+                    stage.collect(index, launch)
             except Exception as error:
                 failures[place] = as_failure(error)
     return rows, failures

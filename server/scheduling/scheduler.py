@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lossd.protos.errors import DeadlineExceeded, LossdError
 from lossd.server.kernels import Backend
@@ -14,23 +14,24 @@ from lossd.server.telemetry.failures import as_failure
 
 from .batches import run_batch
 from .policy import WorkQueue
-from .task import Task
+from .task import Stage, Stages
 
 _COURTESY_SECONDS = 0.2  # after a call has met others in the queue, for which threads give way between slices
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A task on its way through the scheduler. Times are those of `time.monotonic`."""
+    """Stages on their way through the scheduler. Times are those of `time.monotonic`."""
 
-    task: Task
+    stages: Stages
     deadline: float
-    done: Callable[["Job"], None]  # called once, on the event loop, when no thread uses the task's arrays
+    done: Callable[["Job"], None]  # called once, on the event loop, when no thread uses the stages' arrays
     error: LossdError | None = None
     queued: float = 0.0
     started: float = math.inf
     ended: float = 0.0
     running: int = 0  # slices
+    stage: Stage = field(init=False)  # the one in the queue
 
 
 class Scheduler:
@@ -50,15 +51,14 @@ class Scheduler:
 
     def submit(self, job: Job) -> None:
         job.queued = time.monotonic()
-        if not job.task.slices:
+        if not self._next_stage(job):
             job.started = job.ended = job.queued
-            if self._advance(job):
-                job.done(job)
+            job.done(job)
             return
         with self._lock:
             if self._queue:
                 self._overtaken_until = job.queued + _COURTESY_SECONDS
-            self._queue.add(job, job.task.slices, job.task.slice_bytes, job.task.batch_group)
+            self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
         # Calls that have already arrived are submitted before this runs, and so share a batch.
         if not self._dispatch_due:
             self._dispatch_due = True
@@ -70,10 +70,10 @@ class Scheduler:
             self._dispatch()
         self._last_source = id(source)
 
-    async def run(self, task: Task) -> None:
+    async def run(self, stages: Stages) -> None:
         """For the server's own work, which has no deadline and goes on if this is cancelled."""
         ended = asyncio.Event()
-        self.submit(job := Job(task, math.inf, lambda job: ended.set()))
+        self.submit(job := Job(stages, math.inf, lambda job: ended.set()))
         await ended.wait()
         if job.error:
             raise job.error
@@ -131,7 +131,7 @@ class Scheduler:
     def _run(self, batch: list[tuple[Job, int]]) -> list[Job]:
         """Run a claimed batch, and return the jobs that it ends."""
         live = [(job, index) for job, index in batch if job.error is None]
-        rows, failures = run_batch(self._backend, [(job.task, index) for job, index in live])
+        rows, failures = run_batch(self._backend, [(job.stage, index) for job, index in live])
         now = time.monotonic()
         with self._lock:
             if live:
@@ -145,18 +145,25 @@ class Scheduler:
         return list(filter(self._advance, idle))
 
     def _advance(self, job: Job) -> bool:
-        """Finish a job's task, and tell whether the job has ended. If not, its next task is in the queue."""
+        """Queue a job's next stage, or else tell that the job has ended."""
+        if self._next_stage(job):
+            with self._lock:
+                if job.error is None:
+                    self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
+                    self._has_work.notify_all()
+                    return False
+        return True
+
+    def _next_stage(self, job: Job) -> bool:
+        """Move on to the next stage that has slices, and tell whether there is one."""
         try:
-            while job.error is None and (task := job.task.finish()):
-                job.task = task
-                with self._lock:
-                    if task.slices and job.error is None:
-                        self._queue.add(job, task.slices, task.slice_bytes, task.batch_group)
-                        self._has_work.notify_all()
-                        return False
+            while job.error is None and (stage := next(job.stages, None)):
+                if stage.slices:
+                    job.stage = stage
+                    return True
         except Exception as error:
             job.error = as_failure(error)
-        return True
+        return False
 
     def _fail(self, job: Job, error: LossdError) -> None:
         job.error = job.error or error

@@ -1,40 +1,47 @@
-"""What an op makes of a request, and all that the scheduler knows about it."""
+"""All that the scheduler knows about a call's work: it is an iterator of stages.
 
-import abc
-from collections.abc import Hashable, Mapping
-from types import MappingProxyType
-from typing import NamedTuple
+Ops write it as a generator. Each `yield` hands over a stage, and returns once all of that stage has run.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 from lossd.protos.tensors import Spec
 from lossd.server.kernels import Launch
 
 
 class BatchGroup(NamedTuple):
-    """Tasks with equal keys run their n-th slices in one batch, as calls on one head do to share its matrix products.
+    """Stages with equal keys run their n-th slices in one batch, as calls on one head do to share its matrix products.
 
-    `share` is the part of such a batch that this task fills.
+    `share` is the part of such a batch that this stage fills.
     """
 
     key: Hashable
     share: float
 
 
-class Task(abc.ABC):
-    """A checked request, cut into slices that may run in any order and on several threads at once."""
+@dataclass(slots=True)
+class Stage:
+    """Slices of work, perhaps none, that may run in any order and on several threads at once."""
 
     slices: int
     slice_bytes: int  # the measure of a slice's work
+
+    launch: Callable[[int], Launch]
+    """The work of one slice. Called only when it runs, so this is where to make its scratch arrays."""
+
+    collect: Callable[[int, Launch], None] | None = None
+    """Called on the same thread, once a slice's launch has written its results."""
+
     batch_group: BatchGroup | None = None
 
-    late_results: Mapping[str, Spec] = MappingProxyType({})
-    """Results whose size depends on values. Once admitted they join the others, before the first launch."""
+    late_results: Mapping[str, Spec] | None = None
+    """Of a first stage: results whose size depends on values. Once admitted they join the others, before it runs."""
 
-    @abc.abstractmethod
-    def launch(self, index: int) -> Launch:
-        """The work of one slice. Called only when it runs, so this is where to make its scratch arrays."""
+    prefix_bytes: Callable[[int], int] | None = None
+    """Of a first stage: slices 0 to i touch only the first `prefix_bytes(i)` bytes of the input that its program
+    `streams`, and of any result that lies over that input."""
 
-    def collect(self, index: int, launch: Launch) -> None:
-        """Called once a slice's launch has written its results."""
 
-    def finish(self) -> "Task | None":
-        """Called after the last slice. May return a further task, which needs what this one has computed."""
+Stages: TypeAlias = Iterator[Stage]

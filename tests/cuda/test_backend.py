@@ -3,7 +3,6 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +14,7 @@ from lossd.protos.errors import TooLarge
 from lossd.server.kernels import Launch, Shared
 from lossd.server.kernels.cuda.launching import Kernels
 from lossd.server.scheduling.batches import run_batch
+from lossd.server.scheduling.task import Stage
 
 
 def assign(backend, options, *, source, target):
@@ -26,7 +26,7 @@ def assignment(source, target):
 
 
 def as_batch(launches):
-    return [(SimpleNamespace(launch=lambda _, each=each: each, collect=lambda *_: None), 0) for each in launches]
+    return [(Stage(1, 0, lambda _, each=each: each), 0) for each in launches]
 
 
 def test_a_batch_of_many_requests_is_one_launch(backend, rng, monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 
 from lossd.protos.tensors import FLOATS, Array, Shape, Spec
 from lossd.server.kernels import Backend, DeviceArray
-from lossd.server.scheduling.task import Task
+from lossd.server.scheduling.task import Stages
 
 from .attributes import Attribute, Attributes
 
@@ -81,15 +81,19 @@ class GradientSum(abc.ABC):
         """The array, for an op that has checked its values and is about to add to all of it, or to sorted `rows`."""
 
 
-class Program(abc.ABC):
+@dataclass(frozen=True, slots=True)
+class Program:
     """What an op works out once for all calls with the same shapes, types and attributes."""
 
-    scratch_bytes: int  # a bound on what a task needs beside its inputs and results
+    stages: Callable[[Arrays, Arrays], Stages]
+    """A generator that fills the results from the inputs. What comes before its first `yield` checks values."""
+
+    scratch_bytes: int  # a bound on what a call needs beside its inputs and results
     shared_bytes: int = 0  # that a device holds throughout, beside the inputs that are `held_whole`
 
-    @abc.abstractmethod
-    def task(self, inputs: Arrays, results: Arrays) -> Task:
-        """Check the inputs' values, and say how to fill the results."""
+    streams: str | None = None
+    """A contiguous float input that may still be arriving: nothing reads it before the first `yield`, and the
+    first stage has `prefix_bytes`. What follows that stage may read all of it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,12 +134,14 @@ class Op:
 
 def agree(first: Shape, second: Shape) -> bool:
     """Whether two shapes can be the same, once their unknown sizes are known."""
-    return len(first) == len(second) and all(a is None or b is None or a == b for a, b in zip(first, second))
+    return len(first) == len(second) and all(
+        a is None or b is None or a == b for a, b in zip(first, second, strict=True)
+    )
 
 
 def merged(first: Shape, second: Shape) -> Shape:
     """What two shapes that agree tell together."""
-    return tuple(b if a is None else a for a, b in zip(first, second))
+    return tuple(b if a is None else a for a, b in zip(first, second, strict=True))
 
 
 def axis_from_front(shape: Shape, axis: int, problems: list[str]) -> int | None:

@@ -1,84 +1,27 @@
-"""Ops written as generators: each `yield` hands the scheduler a stage, and returns once all of it has run.
-
-What comes before the first `yield` is the place to check values.
-"""
+"""Helpers that cut an op's work into stages."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from lossd.protos.tensors import FLOATS, Array, Spec
 from lossd.server.kernels import Backend, Launch, Shared
-from lossd.server.scheduling.task import BatchGroup, Task
+from lossd.server.scheduling.task import Stage, Stages
 
 from .declaration import GRAD_OUTPUT, Arrays, Program, Specs
 
 
-@dataclass(frozen=True)
-class Stage:
-    """Slices that may run in any order. The members are those of a Task."""
+def with_float_upstream(inputs: Specs, program: Program) -> Program:
+    """For a program that needs an upstream gradient of a float type, whatever the caller sent."""
+    if GRAD_OUTPUT not in inputs or inputs[GRAD_OUTPUT].dtype in FLOATS:
+        return program
 
-    slices: int
-    slice_bytes: int
-    launch: Callable[[int], Launch]
-    late_results: Mapping[str, Spec] = field(default_factory=dict)
-    batch_group: BatchGroup | None = None
+    def stages(arrays: Arrays, results: Arrays) -> Stages:
+        yield from program.stages({**arrays, GRAD_OUTPUT: arrays[GRAD_OUTPUT].astype(np.float64)}, results)
 
-
-Stages: TypeAlias = Iterator[Stage]
-
-
-class Staged(Program):
-    """`stages(inputs, results)` gets an upstream gradient that is a float, whatever the caller sent."""
-
-    def __init__(
-        self, stages: Callable[[Arrays, Arrays], Stages], inputs: Specs, scratch_bytes: int, shared_bytes: int = 0
-    ) -> None:
-        self._stages, self.shared_bytes = stages, shared_bytes
-        self._converts = GRAD_OUTPUT in inputs and inputs[GRAD_OUTPUT].dtype not in FLOATS
-        self.scratch_bytes = scratch_bytes + (8 * count(inputs[GRAD_OUTPUT]) if self._converts else 0)
-
-    def task(self, inputs: Arrays, results: Arrays) -> Task:
-        if self._converts:
-            inputs = {**inputs, GRAD_OUTPUT: inputs[GRAD_OUTPUT].astype(np.float64)}
-        return task_of(self._stages(inputs, results))
-
-
-class _Task(Task):
-    def __init__(self, stage: Stage) -> None:
-        self.slices, self.slice_bytes, self.late_results = stage.slices, stage.slice_bytes, stage.late_results
-        self.batch_group, self._stage = stage.batch_group, stage
-
-    def launch(self, index: int) -> Launch:
-        return self._stage.launch(index)
-
-
-class Followed(Task):
-    """A task, and then some stages."""
-
-    def __init__(self, first: Task, rest: Stages) -> None:
-        self.slices, self.slice_bytes, self.late_results = first.slices, first.slice_bytes, first.late_results
-        self.batch_group, self._first, self._rest = first.batch_group, first, rest
-
-    def launch(self, index: int) -> Launch:
-        return self._first.launch(index)
-
-    def collect(self, index: int, launch: Launch) -> None:
-        self._first.collect(index, launch)
-
-    def finish(self) -> Task | None:
-        if task := self._first.finish():
-            return Followed(task, self._rest)
-        stage = next(self._rest, None)
-        return Followed(_Task(stage), self._rest) if stage else None
-
-
-def task_of(stages: Stages) -> Task:
-    """Runs what comes before the first stage."""
-    return Followed(_Task(next(stages, None) or sized({})), stages)
+    return replace(program, stages=stages, scratch_bytes=program.scratch_bytes + 8 * count(inputs[GRAD_OUTPUT]))
 
 
 def sized(late_results: Mapping[str, Spec]) -> Stage:
@@ -87,7 +30,7 @@ def sized(late_results: Mapping[str, Spec]) -> Stage:
     def launch(index: int) -> Launch:
         raise IndexError(index)
 
-    return Stage(0, 0, launch, late_results)
+    return Stage(0, 0, launch, late_results=late_results)
 
 
 def sizes(spec: Spec) -> tuple[int, ...]:
@@ -145,7 +88,7 @@ def in_waves(backend: Backend, stage: Stage, add: Callable[[int, Launch], None])
 
     This is how slices contribute to a sum: it rounds the same way every time, and few terms are held at once.
     """
-    for start in range(0, max(1, stage.slices), wave_length(backend)):
+    for start in range(0, stage.slices, wave_length(backend)):
         launches: dict[int, Launch] = {}
 
         def launch(index: int, start: int = start, launches: dict[int, Launch] = launches) -> Launch:

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from lossd.server.kernels import Backend
 from lossd.server.ops.core.attributes import FLAG, INTEGER, POSITIVE, Attribute, Attributes, number, one_of
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
-from lossd.server.ops.core.stages import Staged, Stages, byte_count, count, running_bytes, sizes
+from lossd.server.ops.core.stages import byte_count, count, running_bytes, sizes, with_float_upstream
+from lossd.server.scheduling.task import Stages
 
 from .checks import bag_shapes, compact_gradient, embedding_shapes
 from .lookups import Lookups
@@ -19,8 +20,9 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
     def stages(arrays: Arrays, results: Arrays) -> Stages:
         lookups = Lookups(backend, attributes, arrays)
         if GRAD_OUTPUT in arrays:
-            return lookups.backward(arrays[GRAD_OUTPUT], wanted, results)
-        return lookups.forward(results)
+            yield from lookups.backward(arrays[GRAD_OUTPUT], wanted, results)
+        else:
+            yield from lookups.forward(results)
 
     (height, width), indices = sizes(inputs["weight"]), count(inputs["input"])
     bags = count(inputs["offsets"]) if "offsets" in inputs else 0
@@ -31,7 +33,7 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
         winner_bytes = 8 * count(upstream) * (attributes.get("mode") == "max")
         scratch_bytes += 5 * winner_bytes + 32 * height * ("grad_weight" in wanted)
         shared_bytes += byte_count(upstream) + winner_bytes
-    return Staged(stages, inputs, scratch_bytes, shared_bytes)
+    return with_float_upstream(inputs, Program(stages, scratch_bytes, shared_bytes))
 
 
 _TABLE = Input("weight", "The table, shaped (rows, width).", Elements.FLOAT, differentiable=True, held_whole=True)

@@ -11,7 +11,8 @@ from lossd.server.kernels import Backend, DeviceArray, Shared, arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, GradientSum
 from lossd.server.ops.core.indices import check_below
-from lossd.server.ops.core.stages import Stage, Stages, by_rows, sized
+from lossd.server.ops.core.stages import by_rows, sized
+from lossd.server.scheduling.task import Stage, Stages
 
 from .checks import SPARSE_INDICES, SPARSE_VALUES, bounds_of
 from .segments import Segments, by_segments, gather_reduce, sort_by, starts_of_runs

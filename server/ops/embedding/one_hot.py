@@ -11,7 +11,8 @@ from lossd.server.kernels import Backend, DeviceArray
 from lossd.server.ops.core.attributes import Attribute, Attributes, Domain
 from lossd.server.ops.core.declaration import Arrays, Elements, Input, Op, Output, Program, Specs
 from lossd.server.ops.core.indices import check_below, element
-from lossd.server.ops.core.stages import Staged, Stages, by_rows, count, running_bytes, sized
+from lossd.server.ops.core.stages import by_rows, count, running_bytes, sized
+from lossd.server.scheduling.task import Stages
 
 
 def _shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs:
@@ -43,7 +44,7 @@ def _stages(backend: Backend, classes: int, inputs: Arrays, results: Arrays) -> 
 
 def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
     stages = functools.partial(_stages, backend, attributes["num_classes"])
-    return Staged(stages, inputs, running_bytes(backend, count(inputs["input"]), 32))
+    return Program(stages, running_bytes(backend, count(inputs["input"]), 32))
 
 
 ONE_HOT = Op(

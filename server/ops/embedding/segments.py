@@ -12,7 +12,8 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Launch, Shared
-from lossd.server.ops.core.stages import Stage, cut
+from lossd.server.ops.core.stages import cut
+from lossd.server.scheduling.task import Stage
 
 _LEAST_ROW_BYTES = 64  # a shorter row costs a cache line all the same
 

@@ -9,6 +9,7 @@ from lossd.protos.tensors import FLOATS, Spec
 from lossd.server.kernels import Backend, arithmetic_type
 from lossd.server.ops.core.attributes import Attribute, Attributes, integer
 from lossd.server.ops.core.declaration import (
+    Arrays,
     Elements,
     Input,
     Op,
@@ -19,9 +20,10 @@ from lossd.server.ops.core.declaration import (
     agree,
     merged,
 )
-from lossd.server.ops.core.stages import Staged, byte_count, sizes
+from lossd.server.ops.core.stages import byte_count, sizes
 from lossd.server.ops.loss.checks import loss_shapes
 from lossd.server.ops.loss.declarations import CROSS_ENTROPY
+from lossd.server.scheduling.task import Stages
 
 from .loss import HeadLoss
 from .top_k import top_k
@@ -88,15 +90,17 @@ def _prepare_loss(inputs: Specs, attributes: Attributes, wanted: Collection[str]
         shared_bytes += 2 * byte_count(inputs["target"])
     if "grad_linear_weight" in wanted:
         shared_bytes += byte_count(inputs["linear_weight"])
-    return Staged(lambda *arrays: HeadLoss(backend, attributes, *arrays).stages(), inputs, scratch_bytes, shared_bytes)
+
+    def stages(arrays: Arrays, results: Arrays) -> Stages:
+        yield from HeadLoss(backend, attributes, arrays, results).stages()
+
+    return Program(stages, scratch_bytes, shared_bytes)
 
 
 def _prepare_top_k(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
     rows, k = math.prod(sizes(inputs["input"])[:-1]), attributes["k"]
     sorting_bytes = 256 * k * min(rows, backend.tile_rows) * backend.workers
-    return Staged(
-        functools.partial(top_k, backend), inputs, walk_bytes(backend, inputs, 16 * k, tiles=24) + sorting_bytes
-    )
+    return Program(functools.partial(top_k, backend), walk_bytes(backend, inputs, 16 * k, tiles=24) + sorting_bytes)
 
 
 _HEAD = (

@@ -13,8 +13,9 @@ from lossd.protos.tensors import FLOATS, Array
 from lossd.server.kernels import Backend, Launch, Shared, arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, GradientSum
-from lossd.server.ops.core.stages import Stage, Stages, by_rows, cut
+from lossd.server.ops.core.stages import by_rows, cut
 from lossd.server.ops.loss.reduction import Reduction, softmax_options, weighted
+from lossd.server.scheduling.task import Stage, Stages
 
 from .first_pass import blank_state, fold_span, hidden_gradient, merge_state
 from .second_pass import head_gradient

@@ -8,7 +8,7 @@ import numpy as np
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray, Launch
 from lossd.server.ops.core.declaration import Arrays
-from lossd.server.ops.core.stages import Stages
+from lossd.server.scheduling.task import Stages
 
 from .tiles import Head, Span
 from .walk import head_of, walk
@@ -78,4 +78,4 @@ def top_k(backend: Backend, inputs: Arrays, results: Arrays) -> Stages:
     def merge(rows: slice, part: Mapping[str, Array]) -> None:
         _admit(np, scores[rows], classes[rows], [_flat(np, part["scores"], part["classes"])])
 
-    return walk(backend, len(hidden), matrix, launch, merge)
+    yield from walk(backend, len(hidden), matrix, launch, merge)

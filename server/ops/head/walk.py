@@ -6,8 +6,8 @@ from collections.abc import Callable
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Launch, Shared, arithmetic_type
 from lossd.server.ops.core.declaration import Arrays, Specs
-from lossd.server.ops.core.stages import Stage, Stages, in_waves, sizes, wave_length
-from lossd.server.scheduling.task import BatchGroup
+from lossd.server.ops.core.stages import in_waves, sizes, wave_length
+from lossd.server.scheduling.task import BatchGroup, Stage, Stages
 
 from .tiles import FEW_ROWS, aligned, cuts, factor_type, tile_classes
 
@@ -41,7 +41,7 @@ class Spans:
 
 
 def slice_cost(rows: int, classes: int, width: int) -> int:
-    """Two products, or the reading of their weights, as a Task's `slice_bytes`."""
+    """Two products, or the reading of their weights, as a stage's `slice_bytes`."""
     return classes * max(4 * rows * (width + 16) // _FLOPS_A_BYTE, 4 * width)
 
 

@@ -6,7 +6,7 @@ from lossd.server.ops.core.attributes import INTEGER, NOT_NEGATIVE, POSITIVE, At
 from lossd.server.ops.core.declaration import Elements, Input, Op, Output, ValueAndGradient
 
 from .checks import loss_shapes
-from .positions import LossProgram, compact_nll_gradient, negative_log_likelihood
+from .positions import compact_nll_gradient, negative_log_likelihood, prepare_loss
 from .softmax import row_softmax
 
 _WEIGHTS = (
@@ -46,7 +46,7 @@ NLL_LOSS = Op(
     attributes=_ATTRIBUTES,
     outputs=_OUTPUTS,
     shapes=loss_shapes,
-    prepare=functools.partial(LossProgram, negative_log_likelihood),
+    prepare=functools.partial(prepare_loss, negative_log_likelihood),
     in_place={"grad_input": "input"},
     compact=compact_nll_gradient,
 )
@@ -89,7 +89,7 @@ CROSS_ENTROPY = Op(
         Output("entropy", "The entropy of each position's softmax, in nats.", on_request=True),
     ),
     shapes=loss_shapes,
-    prepare=functools.partial(LossProgram, row_softmax),
+    prepare=functools.partial(prepare_loss, row_softmax),
     value_and_gradient=ValueAndGradient("input", alias="logits"),
     in_place={"grad_input": "input", "grad_target": "target"},
 )

@@ -9,7 +9,7 @@ from lossd.server.kernels import Backend, DeviceArray, Launch, Shared, SoftmaxOp
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Program, Specs
 from lossd.server.ops.core.stages import count
-from lossd.server.scheduling.task import Task
+from lossd.server.scheduling.task import Stage, Stages
 
 from .checks import axis_of
 from .reduction import Reduction, softmax_options, weighted
@@ -23,88 +23,71 @@ _BY_POSITION = {name: name for name in ("sample_weight", "lse", "entropy", "argm
 _UNREDUCED = {"output": "loss", GRAD_OUTPUT: GRAD_OUTPUT}
 
 
-class LossProgram(Program):
+def prepare_loss(
+    kernel: Callable[..., None], inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend
+) -> Program:
     """A loss by way of a kernel that gives each position's loss, and its gradient times a scale.
 
     The scale carries the reduction, the upstream gradient and the sample weights, so requests that differ
     in those still share a batch.
     """
+    logits, options = inputs["input"], softmax_options(attributes)
+    rows, real = Rows(logits, axis_of(logits.shape, attributes), backend), arithmetic_type(logits.dtype)
+    is_reduced, is_soft = attributes["reduction"] != "none", inputs["target"].dtype in FLOATS
+    is_summed = is_reduced and "output" in wanted
 
-    def __init__(
-        self,
-        kernel: Callable[..., None],
-        inputs: Specs,
-        attributes: Attributes,
-        wanted: Collection[str],
-        backend: Backend,
-    ) -> None:
-        logits = inputs["input"]
-        self.kernel, self.real = kernel, arithmetic_type(logits.dtype)
-        self.rows = rows = Rows(logits, axis_of(logits.shape, attributes), backend)
-        self.shared_bytes = self.real.itemsize * rows.classes if "weight" in inputs else 0
-        self.scratch_bytes = rows.scratch_bytes + self.shared_bytes
-        self.attributes, self.options = attributes, softmax_options(attributes)
-        self.reduced = attributes["reduction"] != "none"
+    by_position = _BY_POSITION if is_reduced else _BY_POSITION | _UNREDUCED
+    views = {name: (alias, rows.by_class) for name, alias in _BY_CLASS.items()}
+    views |= {name: (alias, rows.by_position) for name, alias in by_position.items()}
+    views["target"] = ("probabilities", rows.by_class) if is_soft else ("labels", rows.by_position)
+    read_views = [(name, *views[name]) for name in inputs if name in views]
+    written_views = [(name, *views[name]) for name in wanted if name in views]
 
-        by_position = _BY_POSITION if self.reduced else _BY_POSITION | _UNREDUCED
-        views = {name: (alias, rows.by_class) for name, alias in _BY_CLASS.items()}
-        views |= {name: (alias, rows.by_position) for name, alias in by_position.items()}
-        is_soft = inputs["target"].dtype in FLOATS
-        views["target"] = ("probabilities", rows.by_class) if is_soft else ("labels", rows.by_position)
-        self.reads = [(name, *views[name]) for name in inputs if name in views]
-        self.writes = [(name, *views[name]) for name in wanted if name in views]
+    def stages(arrays: Arrays, results: Arrays) -> Stages:
+        all_reads = {alias: arrays[name].reshape(shape) for name, alias, shape in read_views}
+        all_writes = {alias: results[name].reshape(shape) for name, alias, shape in written_views}
+        weight = arrays["weight"].astype(real) if "weight" in arrays else None
+        shared = {} if weight is None else {"weight": Shared(weight)}
+        reduction = Reduction(attributes, arrays, rows.classes, rows.positions, weight)
+        sums = [0.0] * rows.slices
 
-    def task(self, inputs: Arrays, results: Arrays) -> Task:
-        return _Task(self, inputs, results)
+        def launch(index: int) -> Launch:
+            reads, writes = rows.cut(all_reads, index), rows.cut(all_writes, index)
+            outer, _, inner = reads["logits"].shape
+            if not is_soft:
+                reads["labels"] = np.asarray(reads["labels"], np.int64)
+            if is_summed:
+                writes["loss"] = np.empty((outer, 1, inner), real)
+            reads["scale"] = np.empty((outer, 1, inner), real)
+            reads["scale"][...] = reduction.scale(reads)
+            return Launch(kernel, options, reads, writes, shared, outer * inner)
+
+        def collect(index: int, done: Launch) -> None:
+            loss = done.writes.get("loss")
+            if loss is not None and "sample_weight" in all_reads:
+                sample_weight = rows.cut(all_reads, index)["sample_weight"].astype(np.float64)
+                if not is_soft:
+                    sample_weight[done.reads["labels"] == options.ignore_index] = 0
+                loss[...] = weighted(np, sample_weight, loss)
+            if loss is not None and is_summed:
+                sums[index] = float(np.add.reduce(loss, None, np.float64))
+            if _INDICES in results:
+                _write_indices(rows, index, done.reads["labels"], options.ignore_index, results[_INDICES])
+
+        yield Stage(rows.slices, rows.slice_bytes, launch, collect, prefix_bytes=rows.prefix_bytes)
+        reduction.finish(results, sum(sums) if is_summed else None)
+
+    weight_bytes = real.itemsize * rows.classes if "weight" in inputs else 0
+    return Program(stages, rows.scratch_bytes + weight_bytes, weight_bytes, streams="input")
 
 
-class _Task(Task):
-    def __init__(self, program: LossProgram, inputs: Arrays, results: Arrays) -> None:
-        rows = program.rows
-        self.slices, self.slice_bytes = rows.slices, rows.slice_bytes
-        self._program, self._results = program, results
-        self._reads = {alias: inputs[name].reshape(shape) for name, alias, shape in program.reads}
-        self._writes = {alias: results[name].reshape(shape) for name, alias, shape in program.writes}
-        weight = inputs["weight"].astype(program.real) if "weight" in inputs else None
-        self._shared = {} if weight is None else {"weight": Shared(weight)}
-        self._sums = [0.0] * rows.slices if program.reduced and "output" in results else None
-        self._reduction = Reduction(program.attributes, inputs, rows.classes, rows.positions, weight)
-
-    def launch(self, index: int) -> Launch:
-        program = self._program
-        reads, writes = program.rows.cut(self._reads, index), program.rows.cut(self._writes, index)
-        outer, _, inner = reads["logits"].shape
-        if "labels" in reads:
-            reads["labels"] = np.asarray(reads["labels"], np.int64)
-        if self._sums is not None:
-            writes["loss"] = np.empty((outer, 1, inner), program.real)
-
-        reads["scale"] = np.empty((outer, 1, inner), program.real)
-        reads["scale"][...] = self._reduction.scale(reads)
-        return Launch(program.kernel, program.options, reads, writes, self._shared, outer * inner)
-
-    def collect(self, index: int, launch: Launch) -> None:
-        loss = launch.writes.get("loss")
-        if loss is not None and "sample_weight" in self._reads:
-            sample_weight = self._program.rows.cut(self._reads, index)["sample_weight"].astype(np.float64)
-            if "labels" in launch.reads:
-                sample_weight[launch.reads["labels"] == self._program.options.ignore_index] = 0
-            loss[...] = weighted(np, sample_weight, loss)
-        if loss is not None and self._sums is not None:
-            self._sums[index] = float(np.add.reduce(loss, None, np.float64))
-        if _INDICES in self._results:
-            self._write_indices(index, launch.reads["labels"])
-
-    def _write_indices(self, index: int, labels: Array) -> None:
-        """Where each position's label lies in the flattened input. An ignored one stands for class 0."""
-        rows, labels = self._program.rows, np.where(labels == self._program.options.ignore_index, 0, labels)
-        (first_outer, first_inner), (outers, _, inners) = rows.corner(index), labels.shape
-        outer, inner = first_outer + np.arange(outers)[:, None, None], first_inner + np.arange(inners)
-        (indices,) = rows.cut({_INDICES: self._results[_INDICES].reshape(rows.by_position)}, index).values()
-        indices[...] = (outer * rows.classes + labels) * rows.by_position[2] + inner
-
-    def finish(self) -> None:
-        self._reduction.finish(self._results, None if self._sums is None else sum(self._sums))
+def _write_indices(rows: Rows, index: int, labels: Array, ignore_index: int, out: Array) -> None:
+    """Where each label of a slice lies in the flattened input. An ignored one stands for class 0."""
+    labels = np.where(labels == ignore_index, 0, labels)
+    (first_outer, first_inner), (outers, _, inners) = rows.corner(index), labels.shape
+    outer, inner = first_outer + np.arange(outers)[:, None, None], first_inner + np.arange(inners)
+    (indices,) = rows.cut({_INDICES: out.reshape(rows.by_position)}, index).values()
+    indices[...] = (outer * rows.classes + labels) * rows.by_position[2] + inner
 
 
 def negative_log_likelihood(

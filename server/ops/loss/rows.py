@@ -28,7 +28,7 @@ class Rows:
         shape = sizes(spec)
         axis %= len(shape)
         outer, classes, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-        self.classes, self.positions = classes, outer * inner
+        self.classes, self.positions, self._itemsize = classes, outer * inner, spec.dtype.itemsize
         self.by_class, self.by_position = (outer, classes, inner), (outer, 1, inner)
 
         position_bytes = classes * spec.dtype.itemsize + _POSITION_BYTES
@@ -45,6 +45,12 @@ class Rows:
         """A slice's first position, on the outer and the inner axis."""
         down, right = divmod(index, len(self._inner))
         return self._outer[down], self._inner[right]
+
+    def prefix_bytes(self, index: int) -> int:
+        """Where a slice's last element ends in the array."""
+        (outers, classes, inners), (outer, inner) = self.by_class, self.corner(index)
+        last_row = min(outers, outer + self._outer.step) * classes - 1
+        return (last_row * inners + min(inners, inner + self._inner.step)) * self._itemsize
 
     def cut(self, arrays: dict[str, Array], index: int) -> dict[str, Array]:
         """One slice of arrays that are shaped `by_class` or `by_position`."""

@@ -22,16 +22,15 @@ from lossd.server.ops.core.declaration import (
     axis_from_front,
 )
 from lossd.server.ops.core.stages import (
-    Stage,
-    Staged,
-    Stages,
     count,
     cut,
     in_waves,
     rows_at_once,
     running_bytes,
     wave_length,
+    with_float_upstream,
 )
+from lossd.server.scheduling.task import Stage, Stages
 
 
 def _shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs:
@@ -109,7 +108,8 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
     scratch_bytes = slope_bytes + 4 * running_bytes(backend, count(inputs["input"]), inputs["input"].dtype.itemsize)
     if "grad_slope" in wanted:
         scratch_bytes += slope_bytes + wave_length(backend) * min(slope_bytes, 2 * backend.slice_bytes)
-    return Staged(functools.partial(_stages, backend, attributes), inputs, scratch_bytes, slope_bytes)
+    stages = functools.partial(_stages, backend, attributes)
+    return with_float_upstream(inputs, Program(stages, scratch_bytes, slope_bytes))
 
 
 _INPUT = Input("input", "Any shape.", Elements.FLOAT, differentiable=True)

@@ -9,7 +9,8 @@ from lossd.protos.tensors import Shape, Spec
 from lossd.server.kernels import Backend, DeviceArray
 from lossd.server.ops.core.attributes import ANY_NUMBER, Attribute, Attributes, integers
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
-from lossd.server.ops.core.stages import Staged, Stages, by_rows, running_bytes, sizes
+from lossd.server.ops.core.stages import by_rows, running_bytes, sizes, with_float_upstream
+from lossd.server.scheduling.task import Stages
 
 from .padding import Margins, grown, interior, margins_of, padded
 
@@ -123,7 +124,8 @@ def _prepare(
         rows, row_elements = shape[0], math.prod(n + sum(pair) for n, pair in zip(shape[1:], options.margins[1:]))
     else:
         rows, row_elements = shape[0] // offsets, offsets * math.prod(shape[1:])
-    return Staged(stages, inputs, 4 * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize))
+    scratch_bytes = 4 * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize)
+    return with_float_upstream(inputs, Program(stages, scratch_bytes))
 
 
 _BLOCK_SHAPE = Attribute("block_shape", "A block's size on each axis after the first.", integers(1), required=True)

@@ -15,7 +15,8 @@ from lossd.protos.tensors import Array, Shape, Spec
 from lossd.server.kernels import Backend, Launch, Shared, Window, arithmetic_type
 from lossd.server.ops.core.attributes import Attribute, Attributes, integer, pair
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
-from lossd.server.ops.core.stages import Stage, Staged, Stages, count, cut, in_waves, rows_at_once, wave_length
+from lossd.server.ops.core.stages import count, cut, in_waves, rows_at_once, wave_length, with_float_upstream
+from lossd.server.scheduling.task import Stage, Stages
 
 from .convolution import PATCH_SLICES, convolve
 
@@ -161,7 +162,7 @@ def _prepare(
     band_bytes = min(patch_row_bytes * out_sizes["H"], PATCH_SLICES * backend.slice_bytes + patch_row_bytes)
     held_filters = 4 + 2 * min(slices, wave_length(backend)) if "grad_weight" in wanted else 1
     scratch_bytes = min(slices, backend.workers) * (3 * step * image_bytes + band_bytes) + held_filters * filter_bytes
-    return Staged(stages, inputs, scratch_bytes, filter_bytes)
+    return with_float_upstream(inputs, Program(stages, scratch_bytes, filter_bytes))
 
 
 _WINDOW = (

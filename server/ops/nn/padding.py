@@ -12,7 +12,8 @@ from lossd.server.kernels import Backend, DeviceArray, arithmetic_type
 from lossd.server.ops.core.attributes import ANY_NUMBER, Attribute, Attributes, integers, one_of
 from lossd.server.ops.core.conversions import convert, converted
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
-from lossd.server.ops.core.stages import Staged, Stages, by_rows, running_bytes, sizes
+from lossd.server.ops.core.stages import by_rows, running_bytes, sizes, with_float_upstream
+from lossd.server.scheduling.task import Stages
 
 Margins: TypeAlias = tuple[tuple[int, int], ...]  # before and after, on each axis
 
@@ -155,7 +156,8 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
 
     row_elements = math.prod(size + sum(pair) for size, pair in zip(shape[first:], margins[first:]))
     copies = 2 if options.mode == "constant" else 16  # a long border has several arrays of indices or sums
-    return Staged(stages, inputs, copies * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize))
+    scratch_bytes = copies * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize)
+    return with_float_upstream(inputs, Program(stages, scratch_bytes))
 
 
 PAD = Op(

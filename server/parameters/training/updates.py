@@ -8,10 +8,10 @@ from typing import Any
 
 from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
 from lossd.server.kernels import Backend, Launch, Update
-from lossd.server.ops.core.stages import Stage
 from lossd.server.parameters.parameter import Gradient, Parameter
 from lossd.server.parameters.storage import Storage, set_to, sweep
 from lossd.server.parameters.store import Store
+from lossd.server.scheduling.task import Stage
 
 from .optimizers import Rule
 
