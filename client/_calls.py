@@ -10,15 +10,16 @@ from lossd.protos.tensors import Array, Spec, decode_specs
 
 from ._arrays import as_array
 from ._handles import Handle
-from ._headers import Request, call_request, could_be_attribute, infer_shape_request, names
+from ._headers import call_request, could_be_attribute, infer_shape_request, names
 from ._results import Results
+from ._session import Declarations
+from ._transports.base import Request
 
 Arrays = TypeVar("Arrays")
 Specs = TypeVar("Specs")
 Ops = TypeVar("Ops")
 
 Tensor = Any  # whatever NumPy or DLPack reads, or a Handle
-Declarations = Mapping[str, Mapping[str, pb.OpInfo.Input | None]]  # each op's inputs, and None for its attributes
 Names = str | Iterable[str]
 
 

@@ -1,34 +1,28 @@
 """The client in its blocking and non-blocking forms, and `connect`."""
 
-import queue
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest
-from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from lossd.protos import lossd_pb2 as pb
-from lossd.protos.addresses import unix_path
-from lossd.protos.errors import Cancelled, InvalidArgument, LossdError, quoted
-from lossd.protos.lossd_pb2_grpc import LossServiceStub
+from lossd.protos.errors import InvalidArgument, LossdError, quoted
 from lossd.protos.tensors import Array, Spec
 
 from ._background import start_errand
-from ._calls import Calls, Declarations
+from ._calls import Calls
 from ._checks import checked_name, checked_seconds
-from ._concurrency.future import CallFuture, failed
-from ._concurrency.signals import receive, uninterrupted
-from ._concurrency.timers import DeliveryThread
-from ._headers import Request
+from ._concurrency.future import failed
+from ._concurrency.signals import uninterrupted
+from ._environment import File, variable
 from ._private import PrivateServer
 from ._results import Results
-from ._session import Link
+from ._session import Declarations, Session
 from ._training import TrainingCalls
-from ._transports.grpc.credentials import TLS, Credentials, File, chosen_tls, variable
-from ._transports.grpc.exchange import Exchange, Outcome
-from ._transports.grpc.route import Route, split_addresses
+from ._transports.base import Request, Transport
+from ._transports.grpc.credentials import TLS
+from ._transports.grpc.transport import GrpcTransport
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -64,62 +58,38 @@ def connect(
     if address is None:
         address = variable("LOSSD_ADDRESS")
     if address is None:
-        server = PrivateServer(state_dir=state_dir)
-        route = Route([server.address], Credentials(), patience=0)  # since none restarts it
-        return Client(Link(route, run, timeout, server))
+        return Client(GrpcTransport.to_private(PrivateServer(state_dir=state_dir)), run=run, timeout=timeout)
     if state_dir is not None:
         raise InvalidArgument(
             f"state_dir is for a private server. The one at {quoted(address)} has its own --state-dir."
         )
-    try:
-        addresses = split_addresses(address)
-        credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
-        route = Route(addresses, credentials, patience)
-    except ValueError as error:
-        raise InvalidArgument(str(error)) from None
-    return Client(Link(route, run, timeout))
+    return Client(GrpcTransport.to_address(address, patience, tls, token, token_file), run=run, timeout=timeout)
 
 
 class _Blocking(TrainingCalls):
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
         """False while the server warms up or drains. Raises Unavailable if it cannot be reached."""
-        reply = self._link.rpc(HealthStub, "Check", timeout).ask(HealthCheckRequest())
+        reply = self._session.ask("Check", HealthCheckRequest(), timeout)
         return bool(reply.status == reply.SERVING)
 
     def _declarations(self, timeout: float | None) -> Declarations:
-        return self._link.declarations(timeout)
+        return self._session.declarations(timeout)
 
     def _compute(self, request: Callable[[], Request], timeout: float | None) -> Results[Array]:
-        if isinstance(threading.current_thread(), DeliveryThread):
-            raise LossdError(
-                "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
-            )
-        header, arrays = request()
-        outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-        with uninterrupted():
-            exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), outcomes.put)
-            try:
-                exchange.start(arrays, copy=False)
-                outcome = receive(outcomes)
-            except BaseException:  # such as KeyboardInterrupt
-                exchange.fail(Cancelled("the caller was interrupted."))
-                raise
-        if isinstance(outcome, LossdError):
-            raise outcome
-        return outcome
+        return self._session.transport.compute(request(), self._session.seconds(timeout))
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        return read(self._link.rpc(LossServiceStub, rpc, timeout).ask(request()))
+        return read(self._session.ask(rpc, request(), timeout))
 
 
 def _on_a_thread(
     call: Callable[Concatenate[_Blocking, Arguments], Result],
 ) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
     def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
-        return start_errand(call, _Blocking(futures._link), *arguments, **keywords)
+        return start_errand(call, _Blocking(futures._session), *arguments, **keywords)
 
     start.__doc__ = call.__doc__
     return start
@@ -150,43 +120,37 @@ class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Result
     list_checkpoints = _on_a_thread(_Blocking.list_checkpoints)
     delete_checkpoint = _on_a_thread(_Blocking.delete_checkpoint)
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, session: Session) -> None:
+        self._session = session
 
     def _declarations(self, timeout: float | None) -> Declarations:
-        return self._link.declarations(timeout)
+        return self._session.declarations(timeout)
 
     def _compute(self, request: Callable[[], Request], timeout: float | None) -> Future[Results[Array]]:
-        future: CallFuture[Results[Array]] = CallFuture()
         try:
-            header, arrays = request()
-            with uninterrupted():
-                exchange = Exchange(self._link.transport(), header, self._link.seconds(timeout), future.settle)
-                exchange.start(arrays, copy=True)
-                future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
+            return self._session.transport.submit(request(), self._session.seconds(timeout))
         except LossdError as error:
             return failed(error)
-        return future
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         try:
             message = request()  # while the caller's arrays are as it gave them
         except LossdError as error:
             return failed(error)
-        return start_errand(lambda: read(self._link.rpc(LossServiceStub, rpc, timeout).ask(message)))
+        return start_errand(lambda: read(self._session.ask(rpc, message, timeout)))
 
 
 class Client(_Blocking):
     """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
 
-    def __init__(self, link: Link) -> None:
-        super().__init__(link)
-        self.address, self.run, self.futures = link.route.name, link.run, Futures(link)
+    def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
+        super().__init__(Session(transport, run, timeout))
+        self.address, self.run, self.futures = transport.address, run, Futures(self._session)
 
     def close(self) -> None:
         """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""
         with uninterrupted():
-            self._link.close()
+            self._session.close()
 
     def __repr__(self) -> str:
         return f"<client of lossd at {self.address}, run {self.run!r}>"

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import Array, Slot, Spec, decode_specs, encode_specs
 
 from ._handles import Handle
-
-Request: TypeAlias = tuple[bytes, list[Array]]  # a call's header, and the tensors that it sends
+from ._transports.base import Request
 
 _PLAIN = frozenset([bool, int, float, str])
 
@@ -79,7 +78,7 @@ def call_request(
             place = (each.run, each.name, each.epoch) if isinstance(each, Handle) else ()
             specs.append((name, each.shape, each.dtype, place))
     try:
-        return _encode(method, op, tuple(specs), wanted, **plain_attributes(attributes)), arrays
+        return Request(_encode(method, op, tuple(specs), wanted, **plain_attributes(attributes)), arrays)
     except (TypeError, UnicodeError):
         encode_attributes(plain_attributes(attributes))  # names the attribute, if one is the cause
         raise _bad_names(op, *inputs, *attributes, *wanted) from None

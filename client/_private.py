@@ -15,7 +15,7 @@ from typing import IO, Self
 from lossd.protos.errors import InvalidArgument, Unavailable, quoted
 
 from ._checks import checked_flag
-from ._transports.grpc.credentials import File, variable
+from ._environment import File, variable
 
 _log = logging.getLogger("lossd.server")
 

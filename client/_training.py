@@ -19,13 +19,13 @@ from ._handles import Handle
 from ._headers import names, plain_attributes
 from ._job import OpenStep
 from ._parameters import ParameterCalls
+from ._transports.base import Request
 
 Handles: TypeAlias = Handle | Iterable[Handle]
 Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]
 
 WRITE_GRACE_SECONDS = 2.0  # for which Ctrl-C lets a write finish
 
-_PATIENT_SHARE = 0.9  # of a timeout, after which the server names the missing ranks, in time for the caller to hear
 _REFUSALS = InvalidArgument, TooLarge, Conflict, NotFound  # after which nothing has changed
 
 
@@ -44,30 +44,30 @@ class TrainingCalls(ParameterCalls, abc.ABC):
                 f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "
                 f"it was asked for {wanted}."
             )
-        timeout = self._link.route.check_one_server(self._link.seconds(timeout))
+        timeout = self._session.seconds(timeout)
         handles = list(dict.fromkeys(trainable[name] for name in wanted))
         arguments["grad_output"] = grad_output
-        header, arrays = self._op_request(pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
+        header, arrays, _ = self._op_request(pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
         with uninterrupted(WRITE_GRACE_SECONDS), self._writing(handles, timeout) as tickets:
             header += pb.CallHeader(tickets=tickets).SerializeToString()  # protobuf merges what is concatenated
-            self._compute(lambda: (header, arrays), timeout)
+            self._session.transport.compute(Request(header, arrays, trains=True), timeout)
 
     def sync(self, parameters: Handles, *, timeout: float | None = None) -> list[float]:
         """Wait for every rank, and give the squared norm of each gradient: inf or NaN unless all of it is finite."""
         request = messages.SyncRequest(tickets=self._tickets(_listed(parameters), timeout))
         with uninterrupted(WRITE_GRACE_SECONDS):
-            return list(self._meet("Sync", request, timeout).squared_norms)
+            return list(self._session.ask("Sync", request, timeout).squared_norms)
 
     def scale(self, factors: Mapping[Handle, float], *, timeout: float | None = None) -> None:
         """Multiply each gradient by its factor. It can then be added to, even after `sync`. For a job of one rank."""
         if not isinstance(factors, Mapping):
             raise InvalidArgument(f"factors must be a mapping from handles to numbers; got {quoted(factors)}.")
-        numbers, rpc = (
+        numbers, timeout = (
             [checked_number("a factor", each) for each in factors.values()],
-            self._rpc_to_one("Scale", timeout),
+            self._session.seconds(timeout),
         )
         with uninterrupted(WRITE_GRACE_SECONDS), self._writing(_listed(factors), timeout) as tickets:
-            rpc.ask(messages.ScaleRequest(tickets=tickets, factors=numbers))
+            self._session.ask("Scale", messages.ScaleRequest(tickets=tickets, factors=numbers), timeout)
 
     def reserve(
         self, /, parameters: Ruled, algorithm: str | None = None, *, timeout: float | None = None, **options: Any
@@ -75,7 +75,7 @@ class TrainingCalls(ParameterCalls, abc.ABC):
         """Set memory aside for the optimizer state of such a `step`, or raise TooLarge now and not at that step."""
         rules = _rules(parameters, algorithm, options)
         request = messages.ReserveRequest(parameters=map(self._name, rules), rules=rules.values())
-        self._rpc_to_one("Reserve", timeout).ask(request)
+        self._session.ask("Reserve", request, timeout)
 
     def step(
         self, /, parameters: Ruled, algorithm: str | None = None, *, timeout: float | None = None, **options: Any
@@ -113,8 +113,8 @@ class TrainingCalls(ParameterCalls, abc.ABC):
     def _tickets(self, handles: list[Handle], timeout: float | None, *, to_drop: bool = False) -> list[pb.Ticket]:
         with uninterrupted():
             self._catch_up(handles, timeout)
-            self._link.heartbeat.start()
-        return [handle.ticket(self._link.job.id, to_drop=to_drop) for handle in handles]
+            self._session.heartbeat.start()
+        return [handle.ticket(self._session.job.id, to_drop=to_drop) for handle in handles]
 
     @contextlib.contextmanager
     def _writing(self, handles: list[Handle], timeout: float | None) -> Iterator[list[pb.Ticket]]:
@@ -129,15 +129,8 @@ class TrainingCalls(ParameterCalls, abc.ABC):
                 handle.is_in_doubt = True
             raise
 
-    def _meet(self, rpc: str, request: Any, timeout: float | None) -> Any:
-        def attempt(method: Any, **options: Any) -> Any:
-            request.patience = _PATIENT_SHARE * options["timeout"]
-            return method(request, **options)
-
-        return self._rpc_to_one(rpc, timeout).run(attempt)
-
     def _decide(self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None) -> None:
-        job = self._link.job
+        job = self._session.job
         with uninterrupted(WRITE_GRACE_SECONDS):
             stepped = self._catch_up(handles, timeout)  # for which this is that call again
             handles = [each for each in handles if each not in stepped]
@@ -147,7 +140,7 @@ class TrainingCalls(ParameterCalls, abc.ABC):
             request = messages.StepRequest(tickets=step.tickets, rules=[rules[each] for each in handles if rules])
             job.open(step)
             try:
-                job.close(step, self._meet("Step", request, timeout).parameters)
+                job.close(step, self._session.ask("Step", request, timeout).parameters)
             except LossdError as error:
                 if isinstance(error, _REFUSALS) or (isinstance(error, DeadlineExceeded) and error.request_id):
                     job.close(step)

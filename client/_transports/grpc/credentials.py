@@ -3,14 +3,12 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
 
 import grpc
 
+from lossd.client._environment import File, variable
 from lossd.protos.addresses import absolute_path
 from lossd.protos.credentials import AUTHORIZATION, BEARER, CertificateFiles, Rotating, checked_token, read_tokens
-
-File: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +24,6 @@ class TLS:
     cert: File | None = None
     key: File | None = None
     server_name: str | None = None
-
-
-def variable(name: str) -> str | None:
-    return os.environ.get(name, "").strip() or None
 
 
 def _path(file: File | None) -> Path | None:

@@ -19,9 +19,9 @@ from lossd.protos.errors import DeadlineExceeded, LossdError, Overloaded, TooLar
 from lossd.protos.framing import LARGE_BYTES, Fields
 from lossd.protos.tensors import Array, Slot
 
+from .connection import Connection
 from .mappings import Region
 from .stream import Stream
-from .transport import Transport
 
 Outcome = Results[Array] | LossdError
 
@@ -59,8 +59,10 @@ class Exchange:
     _retries: Retries | None = None  # from the first failure on
     _originals: list[Array] | None = None  # the inputs, if regions hold some and the caller still does
 
-    def __init__(self, transport: Transport, header: bytes, timeout: float, deliver: Callable[[Outcome], None]) -> None:
-        self._transport, self._timeout, self._deliver = transport, timeout, deliver
+    def __init__(
+        self, connection: Connection, header: bytes, timeout: float, deliver: Callable[[Outcome], None]
+    ) -> None:
+        self._connection, self._timeout, self._deliver = connection, timeout, deliver
         self.deadline = time.monotonic() + timeout
         self._lock = threading.Lock()
         self._frame: Fields = {"header": header}
@@ -73,12 +75,12 @@ class Exchange:
     def start(self, arrays: list[Array], *, copy: bool) -> None:
         """Without `copy`, the arrays are read until the outcome is delivered."""
         self._stage(arrays, copy)
-        self._transport.watch(self)
+        self._connection.watch(self)
         self._send()
 
     def _stage(self, arrays: list[Array], copy: bool) -> None:
         nbytes = sum([array.nbytes for array in arrays])
-        self._session = session = self._transport.session(self._timeout, verify=nbytes >= LARGE_BYTES)
+        self._session = session = self._connection.session(self._timeout, verify=nbytes >= LARGE_BYTES)
         if session and nbytes <= session.memory_limit:  # or it is refused, and better before a copy
             self._frame["session"] = session.token
         data, regions = [], []
@@ -87,10 +89,10 @@ class Exchange:
             data.append(little_endian_bytes(array) if small else b"")
             regions.append(0 if small else self._take_region(array.nbytes))
             if regions[-1]:
-                copy_into(self._regions[regions[-1]][0], array, self._transport.is_busy)
+                copy_into(self._regions[regions[-1]][0], array, self._connection.is_busy)
             elif not small:
                 self._chunked.append(
-                    copy_into(self._allocate(array.nbytes), array, self._transport.is_busy) if copy else array
+                    copy_into(self._allocate(array.nbytes), array, self._connection.is_busy) if copy else array
                 )
         self._frame["data"] = data
         if self._regions:
@@ -100,7 +102,7 @@ class Exchange:
 
     def _allocate(self, nbytes: int) -> Array:
         try:
-            return self._transport.pool.take(nbytes)[0]
+            return self._connection.pool.take(nbytes)[0]
         except MemoryError:
             raise _no_memory(nbytes) from None
 
@@ -118,11 +120,11 @@ class Exchange:
             seconds_left = self.deadline - time.monotonic()
             if self._done or seconds_left <= 0:  # then it is about to expire
                 return
-            call_id = next(self._transport.ids)
+            call_id = next(self._connection.ids)
             frame = {**self._frame, "id": call_id, "timeout": seconds_left}
             try:
                 for _ in range(2):  # a stream may retire between being chosen and taking the call
-                    stream = self._transport.stream(large=bool(self._chunked))
+                    stream = self._connection.stream(large=bool(self._chunked))
                     self._sent = stream, call_id
                     if not (failure := stream.send(self, frame, self._chunked)):
                         return
@@ -176,7 +178,7 @@ class Exchange:
         self._retry(error)
 
     def _retry(self, error: LossdError) -> None:
-        self._retries = self._retries or Retries(self._transport.route)
+        self._retries = self._retries or Retries(self._connection.route)
         pause = self._retries.pause_after(error)
         # A full server has touched nothing. Any other may have written results over the inputs in its regions.
         if pause is not None and (isinstance(error, Overloaded) or self._leave_shared_memory()):
@@ -200,7 +202,7 @@ class Exchange:
             region.reusable = False  # the server may still write to it
 
     def _offer_room(self, room: list[int]) -> None:
-        session = self._transport.session(self._timeout, verify=True)
+        session = self._connection.session(self._timeout, verify=True)
         if not self._regions and session:  # the call has none yet, so it can move to a new session
             self._session, self._frame["session"] = session, session.token
         usable = session is self._session
@@ -210,9 +212,9 @@ class Exchange:
 
     def expire(self) -> None:
         sent = self._sent
-        late = DeadlineExceeded(f"no answer from {self._transport.address} within {self._timeout:g} s.")
+        late = DeadlineExceeded(f"no answer from {self._connection.address} within {self._timeout:g} s.")
         cause = self._retries and self._retries.cause_of_delay(self._timeout)
-        self.fail(cause or late.identified(sent and f"{self._transport.name}-{sent[1]}"))
+        self.fail(cause or late.identified(sent and f"{self._connection.name}-{sent[1]}"))
 
     def fail(self, error: LossdError) -> None:
         self._settle(error)
@@ -226,5 +228,5 @@ class Exchange:
                 self._sent[0].cancel(self._sent[1])
                 self._spoil_regions()
             self._frame, self._chunked, self._regions, self._reply, self._originals = {}, [], {}, None, None
-        self._transport.forget(self)
+        self._connection.forget(self)
         self._deliver(outcome)

@@ -5,19 +5,28 @@ import functools
 import queue
 import time
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import grpc
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from lossd.client._concurrency.forks import between_forks
 from lossd.client._concurrency.signals import on_main_thread, receive, sleep, uninterrupted
 from lossd.client._transports.retries import Retries
 from lossd.protos.errors import DeadlineExceeded, LossdError
+from lossd.protos.lossd_pb2_grpc import LossServiceStub
+from lossd.protos.parameters_pb2_grpc import ParameterServiceStub
 
-from .transport import Transport
+from .connection import Connection
 
-Stub: TypeAlias = Callable[[grpc.Channel], Any]
 Reply = TypeVar("Reply")
+
+# The services of the methods that are not ParameterService's.
+_STUBS: dict[str, Callable[[grpc.Channel], Any]] = {
+    "Check": HealthStub,
+    "ListOps": LossServiceStub,
+    "InferShape": LossServiceStub,
+}
 
 
 def finish(call: Any) -> None:
@@ -38,16 +47,12 @@ def _call_interruptibly(method: Any, request: Any, **options: Any) -> Any:
 
 
 class Rpc:
-    """One call of a stub's method `name`. `large` puts it on the connection that small calls do not use."""
+    """One call of the method `name`. `large` puts it on the connection that small calls do not use."""
 
-    def __init__(self, transport: Transport, stub: Stub, name: str, timeout: float, *, large: bool = False) -> None:
-        self._transport, self._stub, self._name, self._timeout, self._large = transport, stub, name, timeout, large
+    def __init__(self, connection: Connection, name: str, timeout: float, *, large: bool = False) -> None:
+        self._connection, self._name, self._timeout, self._large = connection, name, timeout, large
         self._deadline = time.monotonic() + timeout
-        self._retries = Retries(transport.route)
-
-    def ask(self, request: Any) -> Any:
-        """The reply of a unary method."""
-        return self.run(lambda method, **options: method(request, **options))
+        self._retries = Retries(connection.route)
 
     def run(self, attempt: Callable[..., Reply]) -> Reply:
         """`attempt` gets the method and gRPC's options for it, and makes the whole RPC, so that it can be made again.
@@ -58,7 +63,7 @@ class Rpc:
             while (seconds := self._deadline - time.monotonic()) > 0:
                 outcome = self._try(attempt, seconds)
                 if not isinstance(outcome, LossdError):
-                    self._transport.route.reached = True
+                    self._connection.route.reached = True
                     return outcome
                 if isinstance(outcome, DeadlineExceeded) and not outcome.request_id:  # or the server has said why
                     break
@@ -66,7 +71,7 @@ class Rpc:
                     raise outcome
                 sleep(min(pause, self._deadline - time.monotonic()))
         raise self._retries.cause_of_delay(self._timeout) or DeadlineExceeded(
-            f"no answer to {self._name} from {self._transport.address} within {self._timeout:g} s. "
+            f"no answer to {self._name} from {self._connection.address} within {self._timeout:g} s. "
             "If it needs longer, pass timeout= to the call or to connect."
         )
 
@@ -75,17 +80,17 @@ class Rpc:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(between_forks())
-                stub = self._transport.stub(self._stub, large=self._large)
+                stub = self._connection.stub(_STUBS.get(self._name, ParameterServiceStub), large=self._large)
             except LossdError as error:
                 return error
             method = getattr(stub, self._name)
             if isinstance(method, grpc.UnaryUnaryMultiCallable) and on_main_thread():
                 method = functools.partial(_call_interruptibly, method)
             try:
-                return attempt(method, timeout=seconds, metadata=self._transport.metadata())
+                return attempt(method, timeout=seconds, metadata=self._connection.metadata())
             except grpc.RpcError as failure:
-                self._transport.check_open()
-                return self._transport.route.explain(failure)
+                self._connection.check_open()
+                return self._connection.route.explain(failure)
             except ValueError:  # how gRPC says that another thread has closed the channel
-                self._transport.check_open()
+                self._connection.check_open()
                 raise

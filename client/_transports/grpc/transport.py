@@ -1,167 +1,129 @@
-"""A process's connections to its server or replicas, and the calls in flight on them."""
+"""The transport interface over gRPC."""
 
-import itertools
-import math
+import functools
 import os
-import secrets
+import queue
 import threading
-import time
-import weakref
-from collections.abc import Callable
-from typing import Any, Protocol
+from concurrent.futures import Future
+from typing import Any, Self
 
-import grpc
+from google.protobuf.message import Message
 
-from lossd.client._concurrency.forks import between_forks, register
-from lossd.client._concurrency.timers import later
-from lossd.protos.addresses import CALLER, unix_path
-from lossd.protos.errors import Cancelled, LossdError, Unavailable
-from lossd.protos.pool import Pool, keep_chunks_on_the_heap, private_block
+from lossd.client._concurrency.future import CallFuture
+from lossd.client._concurrency.signals import receive, uninterrupted
+from lossd.client._concurrency.timers import DeliveryThread
+from lossd.client._environment import File
+from lossd.client._private import PrivateServer
+from lossd.client._results import Results
+from lossd.client._transports.base import Progress, Request, Transport
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.addresses import unix_path
+from lossd.protos.errors import Cancelled, InvalidArgument, LossdError
+from lossd.protos.tensors import Array
 
-from .regions import Session
-from .route import Route
-from .stream import Stream
+from .connection import Connection
+from .credentials import TLS, Credentials, chosen_tls
+from .exchange import Exchange, Outcome
+from .route import Route, split_addresses
+from .rpcs import Rpc
+from .transfers import download, upload
 
-_SESSION_RETRY_SECONDS = 1.0
+# The methods that replicas answer alike. All others need a single server.
+_FOR_ANY_REPLICA = frozenset(["Check", "ListOps", "InferShape", "Get", "List", "Heartbeat"])
+_BARRIER_PATIENCE = 0.9  # of a timeout, after which the server names the missing ranks, in time for the caller to hear
+
+# Connections that a child process inherited. Using, closing or freeing one can hang it, or harm its parent.
+_inherited: set[Connection] = set()
 
 
-class Pending(Protocol):
-    deadline: float
-
-    def expire(self) -> None: ...
-
-    def fail(self, error: LossdError) -> None: ...
-
-
-class Transport:
-    """Large calls have a connection of their own, so that small ones do not wait behind their bytes."""
-
-    def __init__(self, route: Route, server: object = None) -> None:
-        keep_chunks_on_the_heap()
-        self.route, self.address, self.pid = route, route.name, os.getpid()
-        self.name = secrets.token_hex(6)  # by which servers know this caller; the start of its request ids
-        self._server = server  # a private one lives as long as any call to it
-        self._path = unix_path(route.addresses[0])
-        self._channels: list[grpc.Channel] = []
-        self._stubs: dict[tuple[object, bool], Any] = {}
-        # Also those that newer ones have replaced, while an RPC holds their stub.
-        self._channels_in_use: weakref.WeakKeyDictionary[Any, grpc.Channel] = weakref.WeakKeyDictionary()
-        self._target = ""
-        self._opened_with: object = None
-        self._streams: list[Stream | None] = [None, None]
-        self.pool = Pool(private_block, later)
-        self.ids = itertools.count(1)
-
-        self._lock = threading.Lock()  # of the pending calls. Deadlines need it, so nothing blocks under it
-        self._channel_lock, self._session_lock = threading.Lock(), threading.Lock()
-        self._session: Session | None = None
-        self._next_session = 0.0
-        self._pending: set[Pending] = set()
-        self._alarm = math.inf
+class GrpcTransport(Transport):
+    def __init__(self, route: Route, server: PrivateServer | None = None) -> None:
+        self.address, self._route, self._server = route.name, route, server
+        self._connection = Connection(route, server)
         self._closed = False
-        register(self)
 
-    def stream(self, *, large: bool) -> Stream:
-        stream = self._streams[large]
-        if stream is not None and not stream.is_retired():
-            return stream
-        with between_forks(), self._channel_lock:
-            self.check_open()
-            stream = self._streams[large]
-            if stream is None or stream.is_retired():
-                stream = self._streams[large] = Stream(self._channel(large), self.route, self.metadata())
-            return stream
-
-    def leave_streams(self) -> None:
-        self._streams = [None, None]
-
-    def stub(self, kind: Callable[[grpc.Channel], Any], *, large: bool) -> Any:
-        with self._channel_lock:
-            self.check_open()
-            channel = self._channel(large)
-            if (kind, large) not in self._stubs:
-                self._stubs[kind, large] = stub = kind(channel)
-                self._channels_in_use[stub] = channel
-            return self._stubs[kind, large]
-
-    def metadata(self) -> tuple[tuple[str, str], ...]:
-        """What every RPC carries."""
-        return (CALLER, self.name), *self.route.credentials.metadata()
-
-    def _channel(self, large: bool) -> grpc.Channel:
-        """A channel keeps its target and certificates, so others need a new one. The old one ends with its RPCs."""
-        self._target = self.route.target() or self._target
-        if not self._target:
-            raise Unavailable(f"cannot reach lossd at {self.address}: none of the names has resolved to an address.")
-        wanted = self._target, self.route.credentials.for_channels()
-        if wanted != self._opened_with:
-            self._channels, self._stubs, self._opened_with = [self.route.open(*wanted) for _ in range(2)], {}, wanted
-        return self._channels[large]
-
-    def session(self, seconds_left: float, *, verify: bool) -> Session | None:
-        """None where there is no shared memory. Without `verify` its server may have gone."""
-        if self._path is None or (self._session and not verify) or seconds_left <= 0:
-            return self._session
-        if not self._session_lock.acquire(timeout=min(seconds_left, threading.TIMEOUT_MAX)):
-            return self._session
+    @classmethod
+    def to_address(
+        cls, address: object, patience: float | None, tls: TLS | bool | None, token: str | None, token_file: File | None
+    ) -> Self:
+        """The arguments are those of `connect`."""
         try:
-            if (session := self._session) and not session.is_open():
-                self._session = None
-            if self._session is None and not self._closed and time.monotonic() > self._next_session:
-                try:
-                    self._session = Session(self._path, seconds_left)
-                except OSError:
-                    self._next_session = time.monotonic() + _SESSION_RETRY_SECONDS
-            return self._session
-        finally:
-            self._session_lock.release()
+            addresses = split_addresses(address)
+            credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
+            return cls(Route(addresses, credentials, patience))
+        except ValueError as error:
+            raise InvalidArgument(str(error)) from None
 
-    def check_open(self) -> None:
-        if self._closed:
-            raise Cancelled("the client is closed.") from None
+    @classmethod
+    def to_private(cls, server: PrivateServer) -> Self:
+        """The server ends with the transport. Nothing restarts it, so no call waits for it to come back."""
+        return cls(Route([server.address], Credentials(), patience=0), server)
 
-    def watch(self, call: Pending) -> None:
-        """Expire the call at its deadline, unless it is forgotten first."""
-        with self._lock:
-            self.check_open()
-            self._pending.add(call)
-            self._set_alarm(call.deadline)
+    def compute(self, request: Request, timeout: float) -> Results[Array]:
+        if isinstance(threading.current_thread(), DeliveryThread):
+            raise LossdError(
+                "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
+            )
+        if request.trains:
+            timeout = self._route.check_one_server(timeout)
+        outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        with uninterrupted():
+            exchange = Exchange(self._connected(), request.header, timeout, outcomes.put)
+            try:
+                exchange.start(request.arrays, copy=False)
+                outcome = receive(outcomes)
+            except BaseException:  # such as KeyboardInterrupt
+                exchange.fail(Cancelled("the caller was interrupted."))
+                raise
+        if isinstance(outcome, LossdError):
+            raise outcome
+        return outcome
 
-    def is_busy(self) -> bool:
-        return bool(self._pending)
+    def submit(self, request: Request, timeout: float) -> Future[Results[Array]]:
+        if request.trains:
+            timeout = self._route.check_one_server(timeout)
+        future: CallFuture[Results[Array]] = CallFuture()
+        with uninterrupted():
+            exchange = Exchange(self._connected(), request.header, timeout, future.settle)
+            exchange.start(request.arrays, copy=True)
+            future.on_cancel(lambda: exchange.fail(Cancelled("the call was cancelled.")))
+        return future
 
-    def forget(self, call: Pending) -> None:
-        with self._lock:
-            self._pending.discard(call)
+    def ask(self, method: str, request: Message, timeout: float) -> Any:
+        def attempt(call: Any, **options: Any) -> Any:
+            if isinstance(request, messages.SyncRequest | messages.StepRequest):
+                request.patience = _BARRIER_PATIENCE * options["timeout"]
+            return call(request, **options)
 
-    def _set_alarm(self, deadline: float) -> None:
-        """One timer, for the earliest deadline, so that most calls set none."""
-        if deadline < self._alarm:
-            self._alarm, ring = deadline, weakref.WeakMethod(self._ring)
-            later(deadline - time.monotonic(), lambda: (method := ring()) and method())
+        return self._rpc(method, timeout).run(attempt)
 
-    def _ring(self) -> None:
-        with self._lock:
-            now = time.monotonic()
-            if now < self._alarm:  # a timer that an earlier one replaced
-                return
-            expired = [call for call in self._pending if call.deadline <= now]
-            self._alarm = math.inf
-            self._set_alarm(min((call.deadline for call in self._pending if call.deadline > now), default=math.inf))
-        for call in expired:
-            later(0, call.expire)  # each by itself, since it runs a future's callbacks
+    def put(
+        self, request: messages.PutRequest, array: Array | None, progress: Progress, timeout: float
+    ) -> messages.ParameterInfo:
+        return self._rpc("Put", timeout, large=True).run(functools.partial(upload, request, array, progress))
+
+    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Array:
+        return self._rpc("Get", timeout, large=True).run(functools.partial(download, request, progress))
 
     def close(self) -> None:
-        with self._lock:
-            self._closed, pending = True, list(self._pending)
-        for call in pending:
-            call.fail(Cancelled("the client was closed during the call."))
-        with self._channel_lock:
-            self.leave_streams()
-            channels = {*self._channels, *self._channels_in_use.values()}
-        for channel in channels:
-            channel.close()
-        session, self._session = self._session, None
-        if session:
-            session.close()
-        self.pool.close()
+        self._closed = True
+        if self._connection.pid == os.getpid():
+            self._connection.close()
+        else:
+            _inherited.add(self._connection)
+        if self._server:
+            self._server.close()
+
+    def _rpc(self, method: str, timeout: float, *, large: bool = False) -> Rpc:
+        if method not in _FOR_ANY_REPLICA:
+            timeout = self._route.check_one_server(timeout)
+        return Rpc(self._connected(), method, timeout, large=large)
+
+    def _connected(self) -> Connection:
+        """This process's connection: a new one after a fork."""
+        if self._closed:
+            raise Cancelled("the client is closed.")
+        if self._connection.pid != os.getpid():
+            _inherited.add(self._connection)
+            self._connection = Connection(self._route, self._server)
+        return self._connection
