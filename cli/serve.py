@@ -6,16 +6,21 @@ import enum
 import json
 import logging
 import os
-import re
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from lossd.protos.addresses import absolute_path, unix_path
-from lossd.server import Settings, StartupError, running
+from lossd.protos.errors import LossdError
+from lossd.protos.sharing import socket_beside
+from lossd.server import Settings, StartupError
+from lossd.server.app.devices import WrapBackend
+from lossd.server.app.lifecycle import Server, running
+from lossd.server.app.settings import MOST_THREADS, parse_device, parse_size
 from lossd.server.kernels import DeviceLost
 from lossd.server.telemetry.logs import start_logging
 
@@ -26,10 +31,6 @@ _log = logging.getLogger("lossd")
 
 # Slurm and systemd send these to every process of a job. The owner may answer one by saving, and needs its server then.
 _OWNERS_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
-
-
-class _OwnerGoneError(Exception):
-    pass
 
 
 class LogLevel(enum.StrEnum):
@@ -50,24 +51,19 @@ def _seconds(text: str) -> float:
     return float(text)
 
 
-def _device(text: str) -> str:
-    device = text.strip().lower()
-    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
-        raise typer.BadParameter(f"{text!r} is not one of auto, cpu, cuda and cuda:N.")
-    return device
+def _parser(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Typer would drop a ValueError's message."""
+
+    def parse_option(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return parse_option
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match:
-        raise typer.BadParameter(f"{text!r} is not a size such as 512MiB, 8GiB or 8GB.")
-    number, prefix, binary = match.groups()
-    size = int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-    if size < 10**6:
-        raise typer.BadParameter(f"{text!r} is less than 1MB. Give a unit, as in 8GiB.")
-    if size > 2**60:
-        raise typer.BadParameter(f"{text!r} is more than any machine has.")
-    return size
+_device, _size = _parser(parse_device), _parser(parse_size)
 
 
 def _option(name: str, doc: str, **details: Any) -> Any:
@@ -79,6 +75,7 @@ def _file(name: str, doc: str) -> Any:
 
 
 def serve(
+    context: typer.Context,
     listen: Annotated[str, _option("listen", "HOST:PORT or unix:PATH.")] = Settings.listen,
     metrics: Annotated[str, _option("metrics", "HOST:PORT for Prometheus and probes, or 'off'.")] = str(
         Settings.metrics
@@ -87,7 +84,7 @@ def serve(
         str, _option("device", "auto, cpu, cuda or cuda:N.", parser=_device, metavar="DEVICE")
     ] = Settings.device,
     threads: Annotated[
-        int | None, _option("threads", "Compute threads.", min=1, max=1024, show_default="the usable CPUs")
+        int | None, _option("threads", "Compute threads.", min=1, max=MOST_THREADS, show_default="the usable CPUs")
     ] = None,
     memory_limit: Annotated[
         int | None,
@@ -186,30 +183,25 @@ def serve(
     )
     exit_on_stop_signals()  # until it is ready, there is nothing to drain or save
     try:
-        asyncio.run(_serve(settings, private_to))
-    except _OwnerGoneError:
-        if path := unix_path(listen):
-            with contextlib.suppress(OSError):
-                path.parent.rmdir()
-        os._exit(0)  # its owner waits, and unloading the kernels takes a while
-    except (StartupError, DeviceLost) as error:
+        asyncio.run(_serve(settings, private_to, context.obj))
+    except (StartupError, DeviceLost, LossdError) as error:
         if log_format is LogFormat.TEXT:
             raise failure(error) from None
         _log.error("%s", error)
         raise typer.Exit(1) from None
 
 
-async def _serve(settings: Settings, owner: int | None) -> None:
+async def _serve(settings: Settings, owner: int | None, wrap: WrapBackend | None) -> None:
     stop = asyncio.Event()
-    async with running(settings, stop.set) as addresses:
+    async with running(settings, stop.set, wrap) as server:
         for number in _OWNERS_SIGNALS if owner else stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, (lambda: None) if owner else stop.set)
         with contextlib.suppress(BrokenPipeError):
-            print(json.dumps(addresses._asdict()), flush=True)
-        await (_while_owned(owner, stop) if owner else stop.wait())
+            print(json.dumps({"listen": server.listen, "metrics": server.metrics}), flush=True)
+        await (_while_owned(server, owner, stop) if owner else stop.wait())
 
 
-async def _while_owned(owner: int, stop: asyncio.Event) -> None:
+async def _while_owned(server: Server, owner: int, stop: asyncio.Event) -> None:
     """A private server is a part of its owner's process. It ends with that, and neither drains nor saves."""
     dismissed = asyncio.Event()
     asyncio.get_running_loop().add_reader(sys.stdin, dismissed.set)
@@ -217,5 +209,10 @@ async def _while_owned(owner: int, stop: asyncio.Event) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(dismissed.wait(), 0.2)
         if dismissed.is_set() or os.getppid() != owner:
-            asyncio.get_running_loop().remove_reader(sys.stdin)
-            raise _OwnerGoneError
+            server.engine.parameters.close()
+            with contextlib.suppress(OSError):
+                if path := unix_path(server.listen):
+                    for socket in path, socket_beside(path):
+                        socket.unlink(missing_ok=True)
+                    path.parent.rmdir()
+            os._exit(0)

@@ -15,7 +15,7 @@ from ._calls import Calls
 from ._checks import checked_name, checked_seconds
 from ._concurrency.future import failed
 from ._concurrency.signals import uninterrupted
-from ._environment import File, variable
+from ._environment import File, chosen_state_dir, variable
 from ._private import PrivateServer
 from ._results import Results
 from ._session import Declarations, Session
@@ -23,6 +23,7 @@ from ._training import TrainingCalls
 from ._transports.base import Request, Transport
 from ._transports.grpc.credentials import TLS
 from ._transports.grpc.transport import GrpcTransport
+from ._transports.in_process import InProcessTransport
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -41,6 +42,7 @@ def connect(
 ) -> "Client":
     """A client of the server at HOST:PORT or unix:PATH. It connects when it is first used.
 
+    At "inprocess" it has an engine of its own in this process, with no server.
     Calls are spread over the replicas of a list, or of a name with several addresses.
     Without an address it uses LOSSD_ADDRESS, or else starts a private server, which ends with the client.
 
@@ -59,6 +61,8 @@ def connect(
         address = variable("LOSSD_ADDRESS")
     if address is None:
         return Client(GrpcTransport.to_private(PrivateServer(state_dir=state_dir)), run=run, timeout=timeout)
+    if isinstance(address, str) and address.strip().lower() == InProcessTransport.address:
+        return Client(InProcessTransport(chosen_state_dir(state_dir)), run=run, timeout=timeout)
     if state_dir is not None:
         raise InvalidArgument(
             f"state_dir is for a private server. The one at {quoted(address)} has its own --state-dir."

@@ -1,7 +1,11 @@
 """Settings that come from outside the program."""
 
 import os
+from pathlib import Path
 from typing import TypeAlias
+
+from lossd.protos.addresses import absolute_path
+from lossd.protos.errors import InvalidArgument, quoted
 
 File: TypeAlias = str | os.PathLike[str]
 
@@ -9,3 +13,10 @@ File: TypeAlias = str | os.PathLike[str]
 def variable(name: str) -> str | None:
     """An environment variable, unless it is blank."""
     return os.environ.get(name, "").strip() or None
+
+
+def chosen_state_dir(state_dir: File | None) -> Path:
+    """Where an engine that is the caller's own keeps its checkpoints."""
+    if not isinstance(state_dir, str | os.PathLike | None) or state_dir == "":
+        raise InvalidArgument(f"state_dir must be the path of a folder; got {quoted(state_dir)}.")
+    return absolute_path(state_dir or variable("LOSSD_STATE_DIR") or "lossd-checkpoints")

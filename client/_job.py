@@ -42,15 +42,20 @@ class Job:
     def attached(self, info: messages.ParameterInfo) -> None:
         """That accepts another job's parameter, but not the loss of a state that this one has seen."""
         known = self._seen.get(_key(info.parameter))
-        is_same = known and known.incarnation == info.incarnation
+        is_same = known and known.lineage == info.lineage
         self._seen[_key(info.parameter)] = known if known and is_same else Seen(parameter=(known or info).parameter)
 
-    def saved(self, info: messages.ParameterInfo) -> None:
-        known = self._seen.get(_key(info.parameter)) or Seen()
-        self._seen[_key(info.parameter)] = Seen(parameter=info.parameter, incarnation=known.incarnation)
+    def saved(self, run: str, infos: Iterable[messages.ParameterInfo]) -> None:
+        """The checkpoint holds these and no others, which the server has found to be right."""
+        known = {key: self._seen.pop(key, Seen()) for key in list(self._seen) if key[0] == run}
+        for info in infos:
+            lineage = known.get(_key(info.parameter), Seen()).lineage
+            self._seen.setdefault(_key(info.parameter), Seen(parameter=info.parameter, lineage=lineage))
 
-    def changed(self, info: messages.ParameterInfo, *, by_training: bool = False) -> None:
-        self._seen[_key(info.parameter)] = Seen(parameter=info.parameter, incarnation=by_training * info.incarnation)
+    def changed(self, info: messages.ParameterInfo) -> None:
+        """By a put, a load or a step. Another job may replace what this one has neither loaded nor trained."""
+        lineage = info.lineage if info.steps or info.round else 0
+        self._seen[_key(info.parameter)] = Seen(parameter=info.parameter, lineage=lineage)
         self._open.pop(_key(info.parameter), None)
 
     def deleted(self, name: pb.ParameterName) -> None:
@@ -72,7 +77,7 @@ class Job:
         """The answer is empty if the step was not taken."""
         for handle, info in zip(step.handles, answer, strict=False):
             handle.follow(info)
-            self.changed(info, by_training=True)
+            self.changed(info)
         for ticket in step.tickets:
             if self._open.get(_key(ticket.parameter)) is step:
                 self._open.pop(_key(ticket.parameter), None)

@@ -101,7 +101,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
 
     def delete(self, parameter: str | Handle, *, timeout: float | None = None) -> bool:
         """Free a parameter, and tell whether there was one."""
-        request = messages.DeleteRequest(parameter=self._name(parameter))
+        request = messages.DeleteRequest(parameter=self._name(parameter), client=self._session.job.id)
         with uninterrupted():
             reply = self._session.ask("Delete", request, timeout)
             self._session.job.deleted(request.parameter)
@@ -115,8 +115,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         job, run, name = self._session.job, self._session.run, checked_name("checkpoint", checkpoint)
         self._settle(None, timeout)
         request = messages.SaveRequest(run=run, checkpoint=name, seen=job.seen(run))
-        for info in self._session.ask("Save", request, timeout).parameters:
-            job.saved(info)
+        job.saved(run, self._session.ask("Save", request, timeout).parameters)
 
     def load(
         self, checkpoint: str, *, only: Names | None = None, take_over: bool = False, timeout: float | None = None

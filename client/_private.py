@@ -12,14 +12,13 @@ import threading
 import weakref
 from typing import IO, Self
 
-from lossd.protos.errors import InvalidArgument, Unavailable, quoted
+from lossd.protos.errors import Unavailable
 
 from ._checks import checked_flag
-from ._environment import File, variable
+from ._environment import File, chosen_state_dir
 
 _log = logging.getLogger("lossd.server")
 
-_STATE_DIR = "lossd-checkpoints"
 _STOP_SECONDS = 2.0
 _LONGEST_TEMP_FOLDER = 75  # a socket's whole path has room for about 100 bytes
 _NOT_INHERITED = "LOSSD_NAME", "LOSSD_TLS_", "LOSSD_TOKEN", "LOSSD_INSECURE", "LOSSD_LOG_FORMAT"
@@ -34,11 +33,9 @@ class PrivateServer:
     """
 
     def __init__(self, *, metrics: bool = False, state_dir: File | None = None) -> None:
-        if not isinstance(state_dir, str | os.PathLike | None) or state_dir == "":
-            raise InvalidArgument(f"state_dir must be the path of a folder; got {quoted(state_dir)}.")
         flags = [
             *("--metrics", "127.0.0.1:0" if checked_flag("metrics", metrics) else "off"),
-            *("--state-dir", os.fspath(state_dir or variable("LOSSD_STATE_DIR") or _STATE_DIR)),
+            *("--state-dir", str(chosen_state_dir(state_dir))),
             *("--log-level", "warning", "--private-to", str(os.getpid())),
         ]
         too_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_FOLDER

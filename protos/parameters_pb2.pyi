@@ -20,7 +20,7 @@ IF_EXISTS_ATTACH: IfExists
 IF_EXISTS_TAKE_OVER: IfExists
 
 class ParameterInfo(_message.Message):
-    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes")
+    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class ParameterInfo(_message.Message):
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
     dtype: _lossd_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -39,7 +40,8 @@ class ParameterInfo(_message.Message):
     steps: int
     algorithm: str
     bytes: int
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ...) -> None: ...
+    lineage: int
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class Distribution(_message.Message):
     __slots__ = ("kind", "center", "spread", "seed")
@@ -108,10 +110,12 @@ class ListResponse(_message.Message):
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
 class DeleteRequest(_message.Message):
-    __slots__ = ("parameter",)
+    __slots__ = ("parameter", "client")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ...) -> None: ...
+    client: int
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., client: _Optional[int] = ...) -> None: ...
 
 class DeleteResponse(_message.Message):
     __slots__ = ("existed",)
@@ -193,16 +197,20 @@ class StepResponse(_message.Message):
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
-    __slots__ = ("tickets",)
+    __slots__ = ("tickets", "id")
     TICKETS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
-    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ...) -> None: ...
+    id: int
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., id: _Optional[int] = ...) -> None: ...
 
 class SettleResponse(_message.Message):
-    __slots__ = ("parameters",)
+    __slots__ = ("parameters", "is_under_way")
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    IS_UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
     parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
-    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
+    is_under_way: bool
+    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ..., is_under_way: _Optional[bool] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
     __slots__ = ("client", "leaving")
@@ -219,12 +227,12 @@ class HeartbeatResponse(_message.Message):
 class SaveRequest(_message.Message):
     __slots__ = ("run", "checkpoint", "seen")
     class Seen(_message.Message):
-        __slots__ = ("parameter", "incarnation")
+        __slots__ = ("parameter", "lineage")
         PARAMETER_FIELD_NUMBER: _ClassVar[int]
-        INCARNATION_FIELD_NUMBER: _ClassVar[int]
+        LINEAGE_FIELD_NUMBER: _ClassVar[int]
         parameter: _lossd_pb2.ParameterName
-        incarnation: int
-        def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., incarnation: _Optional[int] = ...) -> None: ...
+        lineage: int
+        def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., lineage: _Optional[int] = ...) -> None: ...
     RUN_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
@@ -240,18 +248,20 @@ class SaveResponse(_message.Message):
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
 class LoadRequest(_message.Message):
-    __slots__ = ("run", "checkpoint", "only", "client", "take_over")
+    __slots__ = ("run", "checkpoint", "only", "client", "take_over", "id")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     ONLY_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     TAKE_OVER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     run: str
     checkpoint: str
     only: _containers.RepeatedScalarFieldContainer[str]
     client: int
     take_over: bool
-    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., only: _Optional[_Iterable[str]] = ..., client: _Optional[int] = ..., take_over: _Optional[bool] = ...) -> None: ...
+    id: int
+    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., only: _Optional[_Iterable[str]] = ..., client: _Optional[int] = ..., take_over: _Optional[bool] = ..., id: _Optional[int] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ("parameters",)

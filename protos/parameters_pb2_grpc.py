@@ -168,7 +168,7 @@ class ParameterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Settle(self, request, context):
-        """Withdraws a Step that got no answer or, if it is too late for that, gives the answer.
+        """Withdraws a Step, Put or Load that got no answer or, if it is too late for that, gives the answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,8 +1,9 @@
-"""The server: RPC handlers, admission, the scheduler, ops and kernels."""
+"""The engine, and the server around it. `docs/architecture.md` describes its layers."""
 
-from .app.lifecycle import Addresses, running
-from .app.settings import Settings
+from .app.embedded import EmbeddedEngine
+from .app.settings import Settings, engine_settings
 from .engine.catalogue import describe_ops
-from .telemetry.failures import StartupError
+from .engine.engine import Outputs
+from .telemetry.failures import StartupError, as_failure
 
-__all__ = ["Addresses", "Settings", "StartupError", "describe_ops", "running"]
+__all__ = ["EmbeddedEngine", "Outputs", "Settings", "StartupError", "as_failure", "describe_ops", "engine_settings"]

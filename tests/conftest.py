@@ -14,8 +14,11 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    if "device" in metafunc.fixturenames:
-        devices = ["gpu"] if metafunc.config.getoption("--gpu") else ["cpu", "emulated"]
+    devices = ["gpu"] if metafunc.config.getoption("--gpu") else ["cpu", "emulated"]
+    if "way" in metafunc.fixturenames:  # to the engine
+        ways = [(device, "grpc") for device in devices] + [("cpu", "inprocess")] * ("cpu" in devices)
+        metafunc.parametrize(("device", "way"), ways, scope="session")
+    elif "device" in metafunc.fixturenames:
         metafunc.parametrize("device", devices, scope="session")
 
 

@@ -19,7 +19,7 @@ ALLOWED = {
     "server.ops": ["protos", "server.kernels", "server.scheduling.task"],
     "server.ops.core": ["protos", "server.kernels", "server.scheduling.task"],
     "protos": [],
-    "client": ["protos"],
+    "client": ["protos", "server"],
     "client._concurrency": ["protos"],
 }
 
@@ -56,6 +56,19 @@ def test_every_part_of_the_server_is_a_layer():
     assert {path.stem for path in (ROOT / "server").iterdir() if not path.name.startswith(("_", "py."))} == set(LAYERS)
 
 
+def test_only_the_transport_in_process_joins_the_client_to_the_server():
+    assert {file.name for file, _ in imports_of("client", "lossd.server")} == {"in_process.py"}
+
+
+def test_only_the_grpc_transport_imports_grpc():
+    assert {file.parent.name for file, _ in imports_of("client", "grpc")} == {"grpc"}
+
+
+def test_the_engine_loads_no_grpc():
+    loaded = run_python("import sys, lossd.server; print(*sys.modules)").split()
+    assert ("lossd.server.engine.engine" in loaded, "grpc" in loaded) == (True, False)
+
+
 def test_kernels_know_nothing_of_protobuf():
     assert imports_of("server.kernels", "google", "grpc") == set()
 
@@ -63,4 +76,4 @@ def test_kernels_know_nothing_of_protobuf():
 def test_the_sdk_loads_no_heavy_library():
     loaded = run_python("import sys, lossd.client; print(*sys.modules)").split()
     assert "lossd.client" in loaded
-    assert not {"numba", "cupy", "torch"} & set(loaded)
+    assert not {"numba", "cupy", "torch", "lossd.server"} & set(loaded)

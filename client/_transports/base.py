@@ -1,15 +1,17 @@
 """What a client needs of the way to its engine."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from google.protobuf.message import Message
 
 from lossd.client._results import Results
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.tensors import Array
+from lossd.protos.errors import TooLarge
+from lossd.protos.tensors import Array, Spec
 
 Progress: TypeAlias = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
 
@@ -55,3 +57,26 @@ class Transport(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Fail the calls in flight, and all later ones, with Cancelled."""
+
+
+def set_patience(request: Message, seconds_left: float) -> None:
+    """A barrier gives up a little before its call does, so that the caller hears which ranks are missing."""
+    if isinstance(request, messages.SyncRequest | messages.StepRequest):
+        request.patience = 0.9 * seconds_left
+
+
+def allocate(shape: Iterable[int], dtype: np.dtype[Any]) -> Array:
+    """Zeros, which take no memory until they are written to."""
+    try:
+        return np.zeros(tuple(shape), dtype)
+    except MemoryError:
+        raise TooLarge(f"the client has no memory for a tensor of {dtype} with the shape {tuple(shape)}.") from None
+
+
+def results_of(arrays: dict[str, Array], compact: Mapping[str, Spec]) -> Results[Array]:
+    """With each compact result put together from its indices and values."""
+    for name, spec in compact.items():
+        indices, values = arrays.pop(f"{name}.indices"), arrays.pop(f"{name}.values")
+        arrays[name] = allocate([size or 0 for size in spec.shape], spec.dtype)
+        arrays[name].reshape(-1, *values.shape[1:])[indices] = values
+    return Results(arrays)

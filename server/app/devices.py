@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from lossd.server.kernels import Backend, DeviceLost, DeviceUnavailable
 from lossd.server.kernels.cache import cache_folder
@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 _MOST_PINNED = 0.25  # of the memory limit
 
+WrapBackend: TypeAlias = Callable[[Backend], Backend]
+
 
 class Device(NamedTuple):
     backend: Backend
@@ -24,10 +26,14 @@ class Device(NamedTuple):
     pinned_bytes: int = 0  # of the host's memory, which it holds for good
 
 
-def open_device(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
+def open_device(
+    settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None], wrap: WrapBackend | None = None
+) -> Device:
     """Returns once its kernels are compiled."""
     _make_kernel_cache()
     device = _open_chosen(settings, metrics, on_lost)
+    if wrap:
+        device = device._replace(backend=wrap(device.backend))
     metrics.record_device(device.backend.name, device.backend.workers)
     return device
 

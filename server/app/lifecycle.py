@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import math
-import warnings
 from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
@@ -15,28 +14,24 @@ from grpc_reflection.v1alpha import reflection
 
 from lossd.protos import sharing
 from lossd.protos.addresses import unix_path
-from lossd.protos.pool import Pool, keep_chunks_on_the_heap
-from lossd.server.engine.calls import Engine
-from lossd.server.engine.residents import open_residents
+from lossd.protos.pool import keep_chunks_on_the_heap
+from lossd.server.engine.engine import Engine
 from lossd.server.kernels import DeviceLost
-from lossd.server.memory.budget import Budget, in_units
-from lossd.server.memory.pages import PageCache, mapped_block
+from lossd.server.memory.budget import in_units
+from lossd.server.memory.host import HostMemory
 from lossd.server.memory.quotas import Quotas
-from lossd.server.parameters.storage import Storage
-from lossd.server.parameters.store import Store
 from lossd.server.rpc import memfd
-from lossd.server.rpc.loss_service import LossService
-from lossd.server.rpc.parameter_service import ParameterService
 from lossd.server.rpc.regions import Regions
 from lossd.server.rpc.reporting import Reporter
-from lossd.server.scheduling.scheduler import Scheduler
+from lossd.server.rpc.services import SERVICES, Services
 from lossd.server.telemetry.metrics import Metrics
 
 from . import heap
-from .devices import open_device
+from .devices import WrapBackend, open_device
 from .listeners import export_metrics, listen
 from .security import Security
 from .settings import Settings
+from .starting import start_engine
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +39,7 @@ _log = logging.getLogger(__name__)
 _LARGEST_MESSAGE = 256 * 1024**2
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 2 * 1024**2, 64 * 1024**2
 
-_SERVICES = "lossd.v1.LossService", "lossd.v1.ParameterService"
+_SERVICES = [each.full_name for each in SERVICES]
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
@@ -82,24 +77,27 @@ class _Health:
             await self._servicer.set(name, state)
 
 
-class Addresses(NamedTuple):
+class Server(NamedTuple):
     listen: str
     metrics: str | None
+    engine: Engine
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterator[Addresses]:
+async def running(
+    settings: Settings, leave: Callable[[], None], wrap: WrapBackend | None = None
+) -> AsyncIterator[Server]:
     """A server that is ready inside the block. Leaving it lets the calls in flight finish.
 
     If the device fails for good, `leave` is called to end the block, which then raises DeviceLost.
+    Otherwise its training is saved, unless the block fails. `wrap` puts another back end in front of the device's.
     """
     loop = asyncio.get_running_loop()
     device_failures: list[DeviceLost] = []
-    warnings.filterwarnings("ignore", ".* encountered in ", RuntimeWarning)  # NaN and inf are results
     keep_chunks_on_the_heap()
     heap.use_one_arena()
-    pages = PageCache()
-    budget, regions = Budget(settings.memory_limit, pages=pages), Regions(settings.memory_limit, pages)
+    memory = HostMemory(settings.memory_limit, loop.call_later)
+    budget, regions = memory.budget, Regions(settings.memory_limit, memory.pages)
     gauges = {
         "in_flight_bytes": ("Memory that admitted calls hold.", lambda: budget.in_flight),
         "memory_limit_bytes": ("The most that admitted calls may hold.", lambda: budget.limit),
@@ -108,10 +106,10 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
     metrics = Metrics(gauges)
 
     reporter = Reporter(metrics)
-    service, parameter_service = LossService(regions, reporter, Quotas(budget)), ParameterService(reporter)
+    services = Services(regions, reporter, Quotas(budget))
     security = Security(settings, functools.partial(reporter.refuse, "unknown", "unknown"))
     server = grpc.aio.server(interceptors=security.interceptors, options=_grpc_options(settings))
-    server.add_generic_rpc_handlers([service.handler(), parameter_service.handler()])
+    server.add_generic_rpc_handlers(services.handlers())
     status = _Health(server)
     reflection.enable_server_reflection([*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
@@ -130,33 +128,22 @@ async def running(settings: Settings, leave: Callable[[], None]) -> AsyncIterato
         stack.push_async_callback(server.stop, 0)
 
         _log.info("warming up; the first start compiles the kernels")
-        backend, device_budget, pinned_bytes = await asyncio.to_thread(open_device, settings, metrics, on_lost)
-        budget.limit -= pinned_bytes
-        stack.callback(asyncio.create_task(heap.trim_beyond(budget.limit)).cancel)
-        scheduler = stack.enter_context(contextlib.closing(Scheduler(backend, metrics.batch)))
-        store = Store(Storage(backend, scheduler), device_budget or budget)
-        residents = await stack.enter_async_context(
-            open_residents(store, settings, metrics, is_sound=lambda: not device_failures)
-        )
-        parameter_service.open(residents)
-        service.open(
-            Engine(
-                backend,
-                scheduler,
-                budget,
-                Pool(mapped_block, loop.call_later, settings.memory_limit),
-                pages,
-                metrics,
-                device_budget,
-                store,
-            )
-        )
+        device = await asyncio.to_thread(open_device, settings, metrics, on_lost, wrap)
+        stack.callback(asyncio.create_task(heap.trim_beyond(budget.limit - device.pinned_bytes)).cancel)
+        engine = stack.enter_context(contextlib.closing(await start_engine(settings, device, memory, metrics)))
+        services.open(engine)
         await status.report(ready=True)
-        _log.info("computing on %s with %d threads and %s", backend.name, backend.workers, in_units(budget.limit))
-        yield Addresses(address, exported or None)
+        _log.info(
+            "computing on %s with %d threads and %s",
+            device.backend.name,
+            device.backend.workers,
+            in_units(budget.limit),
+        )
+        yield Server(address, exported or None, engine)
 
         _log.info("draining for up to %g seconds", settings.drain_seconds)
         await status.report(ready=False)
         await server.stop(settings.drain_seconds)
-    if device_failures:
-        raise device_failures[0]
+        if device_failures:
+            raise device_failures[0]
+        await engine.parameters.save_before_stop(settings.drain_seconds)

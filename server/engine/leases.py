@@ -10,7 +10,7 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Conflict
 from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
 from lossd.server.ops.core.declaration import Arrays, gradient_of
-from lossd.server.parameters.locks import holding
+from lossd.server.parameters.locks import RWLock, holding, holding_now
 from lossd.server.parameters.parameter import Gradient, Name, Parameter
 from lossd.server.parameters.storage import chunks
 from lossd.server.parameters.store import Store, lock_current
@@ -54,14 +54,41 @@ class Lease:
                 raise Conflict(f"{name} was {signature.inputs[name]}, but {parameter.name} is now {parameter.spec}.")
         return found
 
+    def try_acquire(self) -> bool:
+        """`acquire`, if that takes no waiting."""
+        found = self._find()
+        if any(self._needs_a_copy(*each) for each in zip(self._plan.signature.residents, found, strict=True)):
+            return False
+        locks = holding_now(shared=[each.value_lock for each in found], exclusive=self._take(found))
+        if locks is None:
+            self._parameters, self._tickets, self._arrays = {}, {}, {}  # which may be replaced meanwhile
+            return False
+        self._locks.enter_context(locks)
+        self._check_tickets()
+        return True
+
     async def acquire(self) -> None:
-        signature = self._plan.signature
-        found = await lock_current(self._find, self._locks)
-        self._parameters = dict(zip(signature.residents, found, strict=True))
+        grad_locks = self._take(await lock_current(self._find, self._locks))
+        self._locks.enter_context(await holding(exclusive=grad_locks))
+        self._check_tickets()
+        for name, parameter in self._parameters.items():
+            if self._needs_a_copy(name, parameter):
+                self._arrays[name] = (await self._store.storage.read(parameter.value)).reshape(parameter.value.shape)
+
+    def _needs_a_copy(self, name: str, parameter: Parameter) -> bool:
+        return name not in self._plan.held_whole and not isinstance(parameter.value, np.ndarray)
+
+    def _take(self, found: list[Parameter]) -> list[RWLock]:
+        """Returns the locks of the gradients that it adds to."""
+        residents = self._plan.signature.residents
+        self._parameters = dict(zip(residents, found, strict=True))
+        self._arrays = {name: parameter.value for name, parameter in self._parameters.items()}
         self._tickets = {
-            self._parameters[name]: self._given[Name.of(signature.residents[name])] for name in signature.accumulated
+            self._parameters[name]: self._given[Name.of(residents[name])] for name in self._plan.signature.accumulated
         }
-        self._locks.enter_context(await holding(exclusive=[each.grad_lock for each in self._tickets]))
+        return [parameter.grad_lock for parameter in self._tickets]
+
+    def _check_tickets(self) -> None:
         for parameter, ticket in self._tickets.items():
             gradient = parameter.check(ticket)
             parameter.check_whole()
@@ -72,10 +99,6 @@ class Lease:
                     f"the gradient of {parameter.name} has been measured, so take or skip the step before adding to it."
                 )
             self._openings[parameter] = gradient.openings
-        for name, parameter in self._parameters.items():
-            self._arrays[name] = parameter.value
-            if name not in self._plan.held_whole:
-                self._arrays[name] = (await self._store.storage.read(parameter.value)).reshape(parameter.value.shape)
 
     def stages(self, inputs: Arrays, results: Mapping[str, Any]) -> Stages:
         program, inputs = self._plan.program, {**inputs, **self._arrays}

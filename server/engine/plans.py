@@ -35,8 +35,11 @@ class Plan:
     signature: Signature
     program: Program
     inputs: tuple[Slot, ...]  # those that are sent
+    input_names: tuple[str, ...]
+    integer_inputs: tuple[int, ...]  # their places among those
     omitted: Mapping[str, Array]  # zeros that take no memory
     results: tuple[Slot, ...]  # but for those whose size depends on values
+    result_names: tuple[str, ...]
     overwrites: tuple[int | None, ...]  # for each result, the input that it may be written over
     inline_sizes: list[int] | None  # of the inputs, if the results are small enough to go in a frame
     input_bytes: int
@@ -66,37 +69,40 @@ def op_label(name: str) -> str:
     return name if name in OPS else "unknown"
 
 
-_remembered: OrderedDict[Hashable, CheckedHeader] = OrderedDict()  # the one used longest ago first
+class PlanCache:
+    """For one thread at a time."""
 
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._checked: OrderedDict[Hashable, CheckedHeader] = OrderedDict()  # the one used longest ago first
 
-def check_header(encoded: bytes, backend: Backend) -> tuple[CheckedHeader, Sequence[pb.Ticket]]:
-    """And the header's tickets, which differ from call to call and so are no part of its plan."""
-    if checked := _recall((encoded, backend)):
-        return checked, ()
-    if len(encoded) > _LONGEST_HEADER:
-        problem = f"the call's names and options take {len(encoded)} bytes, but the limit is {_LONGEST_HEADER}."
-        return CheckedHeader("Stream", "unknown", problem), ()
-    try:
-        header = pb.CallHeader.FromString(encoded)
-    except DecodeError:
-        return CheckedHeader("Stream", "unknown", "the call's header is not a valid CallHeader."), ()
-    key: Hashable = encoded, backend
-    if tickets := header.tickets[:]:
-        del header.tickets[:]
-        header.tickets.extend(pb.Ticket(parameter=each.parameter) for each in tickets)
-        key = header.SerializeToString(deterministic=True), backend, "with tickets"
-    checked = _recall(key) or _check(header, backend)
-    if len(encoded) <= _LONGEST_REMEMBERED:
-        _remembered[key] = checked
-        if len(_remembered) > _MOST_REMEMBERED:
-            _remembered.popitem(last=False)
-    return checked, tickets
+    def check(self, encoded: bytes) -> tuple[CheckedHeader, Sequence[pb.Ticket]]:
+        """And the header's tickets, which differ from call to call and so are no part of its plan."""
+        if checked := self._recall(encoded):
+            return checked, ()
+        if len(encoded) > _LONGEST_HEADER:
+            problem = f"the call's names and options take {len(encoded)} bytes, but the limit is {_LONGEST_HEADER}."
+            return CheckedHeader("Stream", "unknown", problem), ()
+        try:
+            header = pb.CallHeader.FromString(encoded)
+        except DecodeError:
+            return CheckedHeader("Stream", "unknown", "the call's header is not a valid CallHeader."), ()
+        key: Hashable = encoded
+        if tickets := header.tickets[:]:
+            del header.tickets[:]
+            header.tickets.extend(pb.Ticket(parameter=each.parameter) for each in tickets)
+            key = header.SerializeToString(deterministic=True), "with tickets"
+        checked = self._recall(key) or _check(header, self._backend)
+        if len(encoded) <= _LONGEST_REMEMBERED:
+            self._checked[key] = checked
+            if len(self._checked) > _MOST_REMEMBERED:
+                self._checked.popitem(last=False)
+        return checked, tickets
 
-
-def _recall(key: Hashable) -> CheckedHeader | None:
-    if checked := _remembered.get(key):
-        _remembered.move_to_end(key)
-    return checked
+    def _recall(self, key: Hashable) -> CheckedHeader | None:
+        if checked := self._checked.get(key):
+            self._checked.move_to_end(key)
+        return checked
 
 
 def _check(header: pb.CallHeader, backend: Backend) -> CheckedHeader:
@@ -129,8 +135,11 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
         signature=signature,
         program=program,
         inputs=tuple(sent.values()),
+        input_names=tuple(sent),
+        integer_inputs=tuple(places[name] for name, slot in sent.items() if slot.dtype.kind in "iu"),
         omitted={name: _zeros(slots[name]) for name in signature.omitted},
         results=results,
+        result_names=tuple(slot.name for slot in results),
         overwrites=tuple(places.get(op.in_place.get(slot.name, "")) for slot in results),
         inline_sizes=[slot.nbytes for slot in sent.values()] if fits_a_frame else None,
         input_bytes=_total_bytes(sent.values()),

@@ -44,9 +44,6 @@ class CallerQuota:
             raise
         self.in_flight += nbytes - held
 
-    def reclaim(self) -> None:
-        self._budget.reclaim()
-
     def release(self, nbytes: int) -> None:
         self.in_flight -= nbytes
         self._budget.release(nbytes)

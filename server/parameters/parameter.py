@@ -86,9 +86,10 @@ class Parameter:
         self.gradient = None if grad is None else Gradient(grad)
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
-        self.value_lock, self.grad_lock = RWLock(), RWLock()
+        self.value_lock, self.grad_lock = RWLock(tier=0), RWLock(tier=1)
         self.incarnation, self.round, self.last_round = secrets.randbits(64), Round(), Round(-1)
-        self.epoch = epoch  # of its last change
+        self.lineage = secrets.randbits(64)  # unlike the incarnation, it outlasts a restart
+        self.epoch = epoch  # of its last change, or 0 if it cannot change
         self.upload = 0  # the Put that made it or took it over
         self.distribution: Mapping[str, Any] | None = None  # if it was drawn
         self.saved_in: set[str] | None = None  # the checkpoints that hold its last step, if it has had one
@@ -119,6 +120,7 @@ class Parameter:
             shape=sizes(self.spec),
             trainable=self.trainable,
             incarnation=self.incarnation,
+            lineage=self.lineage,
             round=self.round.number,
             steps=self.steps,
             algorithm=self.algorithm,

@@ -19,6 +19,7 @@ _log = logging.getLogger(__name__)
 class Source(abc.ABC):
     """Where new parameters come from."""
 
+    id: int  # of the call, or 0
     names: Sequence[Name]
     nbytes: int  # that they take from the budget
     label: str  # what messages call them
@@ -46,7 +47,8 @@ async def replace(store: Store, source: Source) -> list[Parameter]:
         parameters = await source.build()
         if not await source.may_replace():
             return []
-        store.add(parameters, memory)
+        with store.commits.committing(source.id, parameters):
+            store.add(parameters, memory)
         return parameters
 
 
@@ -64,15 +66,20 @@ async def _in_place(store: Store, source: Source, memory: Reservation) -> list[P
         if not await source.may_replace():
             return []
         reserve_the_rest()
-        for parameter in old:
-            memory.take(parameter.memory, parameter.memory.nbytes)
-            parameter.drop_arrays()
-        return await to_the_end(_build_instead(store, source, memory, old))
+        new: list[Parameter] = []
+        with store.commits.committing(source.id, new):
+            for parameter in old:
+                memory.take(parameter.memory, parameter.memory.nbytes)
+                parameter.drop_arrays()
+            await to_the_end(_build_instead(store, source, memory, old, new))
+        return new
 
 
-async def _build_instead(store: Store, source: Source, memory: Reservation, old: list[Parameter]) -> list[Parameter]:
+async def _build_instead(
+    store: Store, source: Source, memory: Reservation, old: list[Parameter], new: list[Parameter]
+) -> None:
     try:
-        parameters = await source.build()
+        new += await source.build()
     except Exception as error:
         for parameter in old:
             if not parameter.is_gone:
@@ -80,5 +87,4 @@ async def _build_instead(store: Store, source: Source, memory: Reservation, old:
         message = f"{as_failure(error)} It was whole a moment ago, so the parameters had made way for it and are gone."
         _log.error("%s", message)
         raise StorageError(message) from None
-    store.add(parameters, memory)
-    return parameters
+    store.add(new, memory)

@@ -11,6 +11,7 @@ from lossd.protos.tensors import Spec
 from lossd.server.memory.budget import Budget
 from lossd.server.ops.core.stages import sizes
 
+from .commits import Commits
 from .locks import holding
 from .parameter import Name, Parameter
 from .reservations import Reservation
@@ -52,6 +53,7 @@ class Store:
         self.own: dict[Name, Parameter] = {}
         self.common: dict[str, Parameter] = {}  # from the server's files, and frozen, for every run
         self.epochs = [secrets.randbits(64)]
+        self.commits = Commits()
         self._lingering: set[asyncio.Task[None]] = set()
 
     def count(self) -> int:

@@ -61,6 +61,7 @@ class _Upload(Source):
             self._sent.shape, arithmetic_type(self._sent.dtype) if request.trainable else self._sent.dtype
         )
         self._data, self._is_drawn = _checked_chunks(data, self._sent), request.HasField("distribution")
+        self.id = request.upload
         self.names, self.nbytes = [self.name], bytes_of(self._spec, 1 + request.trainable)
         self.label = f"{self.name}, with its gradient," if request.trainable else str(self.name)
 
@@ -147,7 +148,8 @@ def _check(request: messages.PutRequest) -> Slot:
 async def _take_over(store: Store, parameter: Parameter, upload: int) -> None:
     async def shut_out() -> None:
         await end_round(store.storage, [parameter])
-        parameter.incarnation, parameter.upload, parameter.last_round = secrets.randbits(64), upload, Round(-1)
+        parameter.incarnation, parameter.lineage = secrets.randbits(64), secrets.randbits(64)
+        parameter.upload, parameter.last_round = upload, Round(-1)
 
     with await holding(exclusive=[parameter.grad_lock]):
         await to_the_end(shut_out())

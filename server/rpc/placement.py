@@ -6,8 +6,8 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import InvalidArgument
 from lossd.protos.framing import LARGE_BYTES
 from lossd.protos.tensors import Array
-from lossd.server.engine.calls import Engine
 from lossd.server.engine.plans import Plan
+from lossd.server.memory.host import HostMemory
 
 from .regions import Regions
 
@@ -35,30 +35,34 @@ class Placement:
             )
         # A result goes over its input unless that came inline, in bytes that cannot be written to.
         self._homes = [n if n is not None and plan.inputs[n].nbytes > len(data[n]) else None for n in plan.overwrites]
-        self._room = [slot.nbytes if home is None else 0 for slot, home in zip(plan.results, self._homes)]
-        self._exposed = [n for n, slot in enumerate(plan.inputs) if regions[n] and slot.dtype.kind in "iu"]
-        self.result_regions = [offer if home is None else regions[home] for offer, home in zip(offers, self._homes)]
-        self.nbytes = plan.input_bytes + sum(self._room) + sum(plan.inputs[n].nbytes for n in self._exposed)
+        self._own_bytes = [
+            slot.nbytes if home is None else 0 for slot, home in zip(plan.results, self._homes, strict=True)
+        ]
+        self._exposed = [n for n in plan.integer_inputs if regions[n]]
+        self.result_regions = [
+            offer if home is None else regions[home] for offer, home in zip(offers, self._homes, strict=True)
+        ]
+        self.nbytes = plan.input_bytes + sum(self._own_bytes) + sum(plan.inputs[n].nbytes for n in self._exposed)
 
-    def missing_room(self) -> list[int]:
+    def missing_regions(self) -> list[int]:
         """The regions to ask the caller for, if it could take large results that way and has offered none."""
-        if not self._session or self._offered or max(self._room, default=0) < LARGE_BYTES:
+        if not self._session or self._offered or max(self._own_bytes, default=0) < LARGE_BYTES:
             return []
-        return [size if size >= LARGE_BYTES else 0 for size in self._room]
+        return [size if size >= LARGE_BYTES else 0 for size in self._own_bytes]
 
-    def realise(self, engine: Engine, regions: Regions) -> Tensors:
+    def realise(self, memory: HostMemory, regions: Regions) -> Tensors:
         inputs, results, awaited = [], [], []
-        for slot, inline, region in zip(self._plan.inputs, self._data, self._regions):
+        for slot, inline, region in zip(self._plan.inputs, self._data, self._regions, strict=True):
             if inline or not slot.nbytes:
                 inputs.append(slot.read(inline))
             elif region:
                 inputs.append(regions.find(self._session, region, slot))
             else:
-                inputs.append(engine.allocate(slot))
+                inputs.append(memory.allocate(slot))
                 awaited.append(inputs[-1])
-        for slot, home, region in zip(self._plan.results, self._homes, self.result_regions):
+        for slot, home, region in zip(self._plan.results, self._homes, self.result_regions, strict=True):
             if home is not None:
                 results.append(inputs[home])
             else:
-                results.append(regions.find(self._session, region, slot) if region else engine.allocate(slot))
+                results.append(regions.find(self._session, region, slot) if region else memory.allocate(slot))
         return Tensors(inputs, results, awaited, self._exposed)

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import grpc
 import numpy as np
 
 from lossd.protos import framing, status
 from lossd.protos import lossd_pb2 as pb
-from lossd.protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, Unavailable
+from lossd.protos.errors import Cancelled, DeadlineExceeded, InvalidArgument, LossdError, Unavailable
 from lossd.protos.framing import LARGE_BYTES
 from lossd.protos.tensors import Array
-from lossd.server.engine.calls import Call, Engine
+from lossd.server.engine.calls import Call
+from lossd.server.engine.engine import Engine
 from lossd.server.memory.quotas import Quotas
 from lossd.server.telemetry.logs import logs_every_request, new_id
 
@@ -33,44 +34,53 @@ class _Upload:
     expiry: asyncio.TimerHandle | None
 
 
-class _StreamCall(Call):
-    """A call from its frame to the last of its reply."""
+class _StreamCall:
+    """A call's tensors and reply on a stream, from its frame to the last of its reply."""
 
-    replying = False
+    is_replying = False
+    _regions_wanted: Sequence[int] = ()  # for its results, with which it will come again
     _result_regions: Sequence[int] | None = None  # if some results may be large
     _upload: _Upload | None = None
 
-    def receive(self, stream: "Stream", frame: pb.CallFrame, call_id: int, timeout: float | None) -> None:
-        self._stream, self.id = stream, call_id
-        plan, data = self.check(frame.header), frame.data[:]
+    def __init__(self, stream: "Stream", call_id: int, timeout: float | None) -> None:
+        self._stream, self.id, self._timeout = stream, call_id, timeout
+        self._call = stream.engine.new_call(timeout, self._answer, stream.quota)
+        self.fail = self._call.fail
+
+    def receive(self, frame: pb.CallFrame) -> None:
+        call, memory, timeout = self._call, self._stream.engine.memory, self._timeout
+        plan, data = call.check(frame.header), frame.data[:]
         if timeout and not timeout > 0:
             raise InvalidArgument(f"timeout is {timeout}, but must be 0 or more.")
         if list(map(len, data)) == plan.inline_sizes:  # all is small and here, so there is nothing to place
-            self.admit(plan.input_bytes + plan.result_bytes)
+            call.admit(plan.input_bytes + plan.result_bytes)
             inputs = [np.ndarray(slot.shape, slot.dtype, each) for slot, each in zip(plan.inputs, data)]
-            self.start(inputs, [np.empty(slot.shape, slot.dtype) for slot in plan.results])
+            call.start(inputs, [np.empty(slot.shape, slot.dtype) for slot in plan.results])
             return
 
         placement = Placement(plan, frame, data)
-        self.admit(placement.nbytes)
-        if room := placement.missing_room():
-            self.counted = False  # it will come again
-            stream.send(self, {"id": call_id, "room": room})
+        call.admit(placement.nbytes)
+        if sizes := placement.missing_regions():
+            self._regions_wanted = sizes
+            call.fail(Cancelled("the call needs regions for its results."))
             return
-        tensors = placement.realise(self._engine, stream.regions)
+        tensors = placement.realise(memory, self._stream.regions)
         self._result_regions = placement.result_regions
         if not tensors.awaited:
-            self.start(tensors.inputs, tensors.results, tensors.exposed)
+            call.start(tensors.inputs, tensors.results, tensors.exposed)
             return
-        self._engine.budget.reclaim()
+        memory.budget.reclaim()
         late = DeadlineExceeded("the call's deadline passed before its last chunk.")
-        expiry = asyncio.get_running_loop().call_later(timeout, self.fail, late) if timeout else None
+        expiry = asyncio.get_running_loop().call_later(timeout, call.fail, late) if timeout else None
         self._upload = _Upload(tensors, framing.Assembly(tensors.awaited), expiry)
 
     def feed(self, chunk: bytes | memoryview) -> None:
         if self._upload and self._upload.assembly.feed(chunk):
             tensors = self._end_upload(self._upload)
-            self.start(tensors.inputs, tensors.results, tensors.exposed)
+            try:
+                self._call.start(tensors.inputs, tensors.results, tensors.exposed)
+            except Exception as error:
+                self.fail(error)
 
     def awaits_chunks(self) -> bool:
         return self._upload is not None
@@ -80,41 +90,47 @@ class _StreamCall(Call):
         if self._upload:
             self.fail(InvalidArgument("the stream ended before the call's last chunk."))
 
+    def close(self, error: LossdError | None = None) -> None:
+        """With an error if its reply was cut short."""
+        self._call.error = self._call.error or error
+        self._call.close(is_counted=not self._regions_wanted)
+
     def _end_upload(self, upload: _Upload) -> Tensors:
         self._upload = None
         if upload.expiry:
             upload.expiry.cancel()
         return upload.tensors
 
-    def answer(self) -> None:
+    def _answer(self, call: Call) -> None:
+        stream = self._stream
         if self._upload:
             self._end_upload(self._upload)
-        if self.error or self._stream.verbose:
-            self.log(f"{self._stream.name}-{self.id}", self._stream.peer)
-        if self.error:
-            self._stream.send(self, {"id": self.id, "error": status.to_frame(self.error)})
-            return
-        frame: framing.Fields = {"id": self.id, "header": self.plan.reply_header}
-        chunked = []
-        if self._result_regions is not None:
-            late = len(self.results) - len(self._result_regions)
-            frame["data"], frame["regions"] = [], [*self._result_regions, *[0] * late]
-            for array, region in zip(self.results.values(), frame["regions"]):
-                inline = not region and array.nbytes < LARGE_BYTES
-                frame["data"].append(array.tobytes() if inline else b"")
-                if not inline and not region:
-                    chunked.append(array)
-        else:
-            frame["data"] = [array.tobytes() for array in self.results.values()]
-        self._stream.send(self, frame, chunked)
+        if self._regions_wanted:
+            return stream.send(self, {"id": self.id, "room": self._regions_wanted})
+        if call.error or stream.verbose:
+            call.log(f"{stream.name}-{self.id}", stream.peer)
+        if call.error:
+            return stream.send(self, {"id": self.id, "error": status.to_frame(call.error)})
+        frame: framing.Fields = {"id": self.id, "header": call.plan.reply_header}
+        if self._result_regions is None:
+            frame["data"] = [array.tobytes() for array in call.results.values()]
+            return stream.send(self, frame)
+        late, chunked = len(call.results) - len(self._result_regions), []
+        frame["data"], frame["regions"] = [], [*self._result_regions, *[0] * late]
+        for array, region in zip(call.results.values(), frame["regions"], strict=True):
+            inline = not region and array.nbytes < LARGE_BYTES
+            frame["data"].append(array.tobytes() if inline else b"")
+            if not inline and not region:
+                chunked.append(array)
+        return stream.send(self, frame, chunked)
 
 
 class Stream:
     def __init__(self, engine: Engine, regions: Regions, quotas: Quotas, context: Context) -> None:
         caller = Caller.of(context)
         self.name, self.peer, self.verbose = caller.name or new_id(), caller.peer, logs_every_request()
-        self._quota = quotas.of(caller.name or caller.peer)
-        self._engine, self.regions, self._context = replace(engine, budget=self._quota), regions, context
+        self.engine, self.regions, self._context = engine, regions, context
+        self.quota = quotas.of(caller.name or caller.peer)
         self._calls: dict[int, _StreamCall] = {}
         self._outbox = framing.Outbox(pb.StreamResponse)
         self._wake_writer, self._wrote = asyncio.Event(), asyncio.Event()
@@ -143,7 +159,7 @@ class Stream:
             not_sending = chunks == self._chunks and any(
                 call_id in self._calls and self._calls[call_id].awaits_chunks() for call_id in uploads
             )
-            if (not_reading or not_sending) and self._quota.is_in_the_way():
+            if (not_reading or not_sending) and self.quota.is_in_the_way():
                 patience.reschedule(0)
                 return
 
@@ -151,9 +167,11 @@ class Stream:
         writer = asyncio.create_task(self._write())
         try:
             while (message := await self._context.read()) is not grpc.aio.EOF:
-                self._receive(message)
+                try:
+                    self._receive(message)
+                finally:
+                    self.engine.scheduler.dispatch_soon(self)  # before the next read is set up, which takes a while
                 del message
-                self._engine.scheduler.hurry(self)  # before the next read is set up, which takes a while
                 while len(self._calls) > _MOST_UNSENT_REPLIES and len(self._outbox) > _MOST_UNSENT_REPLIES:
                     self._wrote.clear()
                     await self._wrote.wait()
@@ -170,7 +188,7 @@ class Stream:
             await asyncio.gather(writer, return_exceptions=True)
 
     def send(self, call: _StreamCall, frame: framing.Fields, chunked: Sequence[Array] = ()) -> None:
-        call.replying = True
+        call.is_replying = True
         if self._open:
             self._outbox.add(frame, chunked)
             self._wake_writer.set()
@@ -185,9 +203,9 @@ class Stream:
             call_id, timeout = frame.id, frame.timeout or None
             if call_id in self._calls:
                 raise InvalidArgument(f"call {call_id} is already in flight on this stream.")
-            self._calls[call_id] = call = _StreamCall(self._engine, timeout)
+            self._calls[call_id] = call = _StreamCall(self, call_id, timeout)
             try:
-                call.receive(self, frame, call_id, timeout)
+                call.receive(frame)
             except Exception as error:
                 call.fail(error)
         for call_id in envelope.cancels[:]:
@@ -200,11 +218,10 @@ class Stream:
     def _cancel(self, call: _StreamCall) -> None:
         """A reply that has begun is cut short. Otherwise the reply says when the work has stopped."""
         cancelled = Cancelled("the caller cancelled the call.")
-        if call.replying:
+        if call.is_replying:
             del self._calls[call.id]
             self._outbox.discard(call.id)
-            call.error = call.error or cancelled
-            call.close()
+            call.close(cancelled)
         else:
             call.fail(cancelled)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import replace
+from typing import Any
 
 import grpc
 
@@ -12,48 +12,49 @@ from lossd.protos import status
 from lossd.protos.attributes import encode_attributes
 from lossd.protos.errors import Cancelled, DeadlineExceeded, NotFound
 from lossd.protos.tensors import decode_tensor, encode_tensor
-from lossd.server.engine.calls import Call, Engine
+from lossd.server.engine.calls import Call
+from lossd.server.engine.engine import Engine
 from lossd.server.engine.plans import RPCS, op_label
 from lossd.server.memory.quotas import Quotas
 from lossd.server.ops import OPS
 from lossd.server.ops.core.declaration import GRAD_OUTPUT
 from lossd.server.parameters.parameter import Name
 from lossd.server.parameters.store import Store
+from lossd.server.telemetry.failures import as_failure
 from lossd.server.telemetry.logs import logs_every_request, new_id
 
 from .callers import Caller
 from .reporting import Context, Reporter
 
+_COPIES = 4  # of a tensor, between gRPC's buffers, protobuf's and ours
 _COPIES_AS_VALUES = 32  # an element of as few as 2 bytes becomes a Python float, and several doubles
 
 
-class _UnaryCall(Call):
-    copies = 4  # between gRPC's buffers, protobuf's and ours
-
-    def __init__(self, engine: Engine, timeout: float | None, peer: str) -> None:
-        super().__init__(engine, timeout)
-        self._peer = peer
-        self.answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def answer(self) -> None:
-        if self.error or logs_every_request():
-            self.log(new_id(), self._peer)
-        self.answered.set_result(None)
-
-
 class Unary:
-    def __init__(self, engine: asyncio.Future[Engine], quotas: Quotas, reporter: Reporter) -> None:
-        self._engine, self._quotas, self._reporter = engine, quotas, reporter
+    """One RPC."""
 
-    async def forward(self, request: pb.ForwardRequest, context: Context) -> pb.ForwardResponse:
+    def __init__(self, engine: Engine, quotas: Quotas, reporter: Reporter, context: Context) -> None:
+        self._engine, self._reporter, self._context, self._caller = engine, reporter, context, Caller.of(context)
+        self._quota = quotas.of(self._caller.name or self._caller.peer)
+        self._answered: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def compute(self, request: Any) -> Any:
+        match request:
+            case pb.ForwardRequest():
+                return await self._forward(request)
+            case pb.BackwardRequest():
+                return await self._backward(request)
+        return await self._cross_entropy(request)
+
+    async def _forward(self, request: pb.ForwardRequest) -> pb.ForwardResponse:
         header = pb.CallHeader(
             method=pb.METHOD_FORWARD, op=request.op, attributes=request.attributes, wanted=request.outputs
         )
         response = pb.ForwardResponse()
-        await self._compute(header, request.inputs.items(), response.outputs.__getitem__, context)
+        await self._compute(header, request.inputs.items(), response.outputs.__getitem__)
         return response
 
-    async def backward(self, request: pb.BackwardRequest, context: Context) -> pb.BackwardResponse:
+    async def _backward(self, request: pb.BackwardRequest) -> pb.BackwardResponse:
         header = pb.CallHeader(
             method=pb.METHOD_BACKWARD,
             op=request.op,
@@ -63,10 +64,10 @@ class Unary:
         )
         upstream = [(GRAD_OUTPUT, request.grad_output)] if request.HasField("grad_output") else []
         response = pb.BackwardResponse()
-        await self._compute(header, [*request.inputs.items(), *upstream], response.gradients.__getitem__, context)
+        await self._compute(header, [*request.inputs.items(), *upstream], response.gradients.__getitem__)
         return response
 
-    async def cross_entropy(self, request: pb.CrossEntropyRequest, context: Context) -> pb.CrossEntropyResponse:
+    async def _cross_entropy(self, request: pb.CrossEntropyRequest) -> pb.CrossEntropyResponse:
         given = {field.name: value for field, value in request.ListFields()}
         wanted = given.pop("outputs", ())
         op, names = _loss_with(given)
@@ -76,45 +77,46 @@ class Unary:
         )
         header = pb.CallHeader(method=pb.METHOD_CROSS_ENTROPY, op=op, attributes=attributes, wanted=wanted)
         response = pb.CrossEntropyResponse()
-        await self._compute(header, tensors, lambda name: getattr(response, name), context)
+        await self._compute(header, tensors, lambda name: getattr(response, name))
         return response
 
+    def _on_answer(self, call: Call) -> None:
+        if call.error or logs_every_request():
+            call.log(new_id(), self._caller.peer)
+        self._answered.set_result(None)
+
     async def _compute(
-        self,
-        header: pb.CallHeader,
-        inputs: Iterable[tuple[str, pb.Tensor]],
-        field_for: Callable[[str], pb.Tensor],
-        context: Context,
+        self, header: pb.CallHeader, inputs: Iterable[tuple[str, pb.Tensor]], field_for: Callable[[str], pb.Tensor]
     ) -> None:
-        """Run a unary call, and put each result in its field of the response."""
-        caller = Caller.of(context)
-        engine = replace(await asyncio.shield(self._engine), budget=self._quotas.of(caller.name or caller.peer))
+        """Run the call, and put each result in its field of the response."""
+        engine, context = self._engine, self._context
         try:
             tensors = _add_inputs(header, inputs, engine.store)
         except NotFound as error:
             with _freeing_the_request():
                 await self._reporter.refuse(RPCS[header.method], op_label(header.op), error, context)
         as_values = any(tensor.values for tensor in tensors)
-        call = _UnaryCall(engine, context.time_remaining(), caller.peer)
-        if as_values:
-            call.copies = _COPIES_AS_VALUES
+        call = engine.new_call(context.time_remaining(), self._on_answer, self._quota)
+        call.copies = _COPIES_AS_VALUES if as_values else _COPIES
         try:
             plan = call.check(header.SerializeToString(deterministic=True))
             call.admit(plan.input_bytes + plan.result_bytes)
-            arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs)]
-            call.start(arrays, [engine.allocate(slot) for slot in plan.results])
-            await asyncio.shield(call.answered)
+            arrays = [decode_tensor(tensor, slot) for tensor, slot in zip(tensors, plan.inputs, strict=True)]
+            call.start(arrays, list(map(engine.memory.allocate, plan.results)))
+            engine.scheduler.dispatch_soon()
+            await asyncio.shield(self._answered)
             if not call.error:
-                for name, array in call.results.items():
-                    encode_tensor(array, field_for(plan.signature.results.names[name]), as_values=as_values)
+                for name, array in call.named_results().items():
+                    encode_tensor(array, field_for(name), as_values=as_values)
         except asyncio.CancelledError:
             expired = context.time_remaining() == 0
             call.fail(DeadlineExceeded("the call's deadline passed.") if expired else Cancelled("the caller has left."))
             raise
         except Exception as error:
             call.fail(error)
+            call.error = call.error or as_failure(error)  # if it came after the answer
         finally:
-            call.answered.add_done_callback(lambda _: call.close())
+            self._answered.add_done_callback(lambda _: call.close())
         if call.error:
             with _freeing_the_request():
                 await context.abort_with_status(status.to_status(call.error))

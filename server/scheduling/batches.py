@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from lossd.protos.errors import LossdError
 from lossd.server.kernels import Backend, Launch
 from lossd.server.telemetry.failures import as_failure
@@ -12,6 +14,7 @@ from .task import Stage
 _log = logging.getLogger(__name__)
 
 
+@np.errstate(all="ignore")  # NaN and inf are results
 def run_batch(backend: Backend, batch: Sequence[tuple[Stage, int]]) -> tuple[int, dict[int, LossdError]]:
     """Return the number of rows, and the failures by their place in the batch."""
     failures: dict[int, LossdError] = {}

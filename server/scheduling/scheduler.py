@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lossd.protos.errors import DeadlineExceeded, LossdError
 from lossd.server.kernels import Backend
 from lossd.server.telemetry.failures import as_failure
@@ -45,11 +47,14 @@ class Scheduler:
         self._has_work = threading.Condition(self._lock)
         self._dispatch_due = self._closed = False
         self._last_source, self._overtaken_until = 0, 0.0
-        self._threads = [threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)]
+        self._threads = [
+            threading.Thread(target=self._work, name="lossd-compute", daemon=True) for _ in range(backend.workers)
+        ]
         for thread in self._threads:
             thread.start()
 
     def submit(self, job: Job) -> None:
+        """It runs after the next `dispatch`, or when a thread is free."""
         job.queued = time.monotonic()
         if not self._next_stage(job):
             job.started = job.ended = job.queued
@@ -59,21 +64,37 @@ class Scheduler:
             if self._queue:
                 self._overtaken_until = job.queued + _COURTESY_SECONDS
             self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
-        # Calls that have already arrived are submitted before this runs, and so share a batch.
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            self._loop.call_soon(self._dispatch)
 
-    def hurry(self, source: object) -> None:
-        """Dispatch what a source has just submitted, unless others are submitting too and may share its batch."""
-        if self._last_source == id(source):
-            self._dispatch()
+    def dispatch(self) -> None:
+        """Run what has been submitted: here if that is less work than waking a thread, and else on the threads."""
+        self._dispatch_due, allowance = False, self._backend.inline_bytes
+        while True:
+            with self._lock:
+                allowance -= self._queue.small_cost
+                batch = self._claim(self._queue.take_small()) if allowance > 0 else []
+                if self._queue:
+                    self._has_work.notify_all()
+            if not batch:
+                return
+            ended = self._run(batch)
+            self._deliver(ended)
+            if len(ended) == len(batch):
+                return
+
+    def dispatch_soon(self, source: object = None) -> None:
+        """Lets calls that have already arrived join the batch, unless the source is the only one that submits."""
+        if source is not None and self._last_source == id(source):
+            self.dispatch()
+        elif not self._dispatch_due:
+            self._dispatch_due = True
+            self._loop.call_soon(self.dispatch)
         self._last_source = id(source)
 
     async def run(self, stages: Stages) -> None:
         """For the server's own work, which has no deadline and goes on if this is cancelled."""
         ended = asyncio.Event()
         self.submit(job := Job(stages, math.inf, lambda job: ended.set()))
+        self.dispatch_soon()
         await ended.wait()
         if job.error:
             raise job.error
@@ -93,18 +114,6 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    def _dispatch(self) -> None:
-        if not self._dispatch_due:
-            return
-        self._dispatch_due = False
-        with self._lock:
-            tiny = self._queue.small_cost <= self._backend.inline_bytes
-            batch = self._claim(self._queue.take_small()) if tiny else []
-            if self._queue:
-                self._has_work.notify_all()
-        if batch:
-            self._deliver(self._run(batch))
-
     def _work(self) -> None:
         while batch := self._wait_for_batch():
             if ended := self._run(batch):
@@ -116,7 +125,10 @@ class Scheduler:
     def _wait_for_batch(self) -> list[tuple[Job, int]]:
         with self._lock:
             self._has_work.wait_for(lambda: self._queue or self._closed)
-            return [] if self._closed else self._claim(self._queue.take())
+            batch = [] if self._closed else self._claim(self._queue.take())
+            if self._queue:  # as when this thread has just queued a job's next stage
+                self._has_work.notify()
+            return batch
 
     def _claim(self, batch: list[tuple[Job, int]]) -> list[tuple[Job, int]]:
         now = time.monotonic()
@@ -150,10 +162,10 @@ class Scheduler:
             with self._lock:
                 if job.error is None:
                     self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
-                    self._has_work.notify_all()
                     return False
         return True
 
+    @np.errstate(all="ignore")
     def _next_stage(self, job: Job) -> bool:
         """Move on to the next stage that has slices, and tell whether there is one."""
         try:

@@ -5,6 +5,7 @@ import contextlib
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.emulator import INSTALL, gpu_server
+from support.hooks import hooked
 from support.problems import assert_works, problem
 from support.servers import Server, eventually
 from support.wire import open_channel
@@ -39,23 +40,16 @@ OBSTACLES = {
 }
 
 
-def for_13_rows(statement):
-    """A prelude that runs a statement in the kernel of any call with 13 rows."""
-    return f"""
-from lossd.server.kernels.cuda import CudaBackend
-row_softmax = CudaBackend.row_softmax
-def planted(self, options, **arrays):
-    if len(arrays["logits"]) == 13: {statement}
-    row_softmax(self, options, **arrays)
-CudaBackend.row_softmax = planted
-"""
+def with_z_loss(expression):
+    """A server's options, by which it evaluates this on the device for any call that has a z_loss."""
+    return hooked(f"lambda backend, launch: getattr(launch.options, 'z_loss', 0) and {expression}")
 
 
 @pytest.fixture(scope="module")
 def small_gpu(real_gpu):
     flags = "--threads", 2, "--memory-limit", "256MiB", "--device-memory-limit", "16MiB"
-    prelude = for_13_rows("self.xp.empty(2**25, 'uint8')")
-    with gpu_server(*flags, real=real_gpu, unix=True, prelude=prelude) as server:
+    options = with_z_loss("backend.xp.empty(2**25, 'uint8')")
+    with gpu_server(*flags, real=real_gpu, unix=True, **options) as server:
         yield server
 
 
@@ -103,17 +97,17 @@ def test_pinned_memory_comes_out_of_the_memory_limit(small_gpu):
 def test_running_out_of_device_memory_fails_that_call_only(small_gpu):
     with connect(small_gpu.address) as client:
         with pytest.raises(TooLarge, match="the GPU is out of memory"):
-            client.cross_entropy(*problem(13, 10))
+            client.cross_entropy(*problem(13, 10), z_loss=1)
         assert_works(client)
 
 
 def test_the_metrics_show_device_memory_and_copy_time(real_gpu):
     counters = "lossd_device_copy_in_seconds_total", "lossd_device_copy_out_seconds_total"
-    prelude = for_13_rows("self.kept = self.xp.empty(2**20, 'uint8')")
-    with gpu_server("--device-memory-limit", "1GiB", real=real_gpu, prelude=prelude) as server:
+    options = with_z_loss("setattr(backend, 'kept', backend.xp.empty(2**20, 'uint8'))")
+    with gpu_server("--device-memory-limit", "1GiB", real=real_gpu, **options) as server:
         assert [server.metric(name) for name in counters] == [0, 0]
         with connect(server.address) as client:
-            client.cross_entropy(*problem(13, 1000))
+            client.cross_entropy(*problem(13, 1000), z_loss=1)
         assert all(0 < server.metric(name) < 10 for name in counters)
         assert server.metric("lossd_device_memory_limit_bytes") == 2**30
         eventually(lambda: server.metric("lossd_device_used_bytes") == 2**20)
@@ -121,12 +115,12 @@ def test_the_metrics_show_device_memory_and_copy_time(real_gpu):
 
 def test_a_fatal_device_error_turns_health_to_not_serving_and_the_server_exits():
     status = health_pb2.HealthCheckResponse
-    with gpu_server(prelude=for_13_rows("emulator.device.set_fault('a planted fault')")) as server:
+    with gpu_server(**with_z_loss("emulator.device.set_fault('a planted fault')")) as server:
         with open_channel(server.address) as channel, connect(server.address, timeout=2) as client:
             watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=30)
             assert next(watch).status == status.SERVING
             with pytest.raises(LossdError):
-                client.cross_entropy(*problem(13, 10))
+                client.cross_entropy(*problem(13, 10), z_loss=1)
             assert next(watch).status == status.NOT_SERVING
         assert server.exit_status() == 1
         assert "lossd: cuda:0 (Emulated GPU) has failed" in server.log()

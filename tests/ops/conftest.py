@@ -4,6 +4,10 @@ from lossd.client import connect
 
 
 @pytest.fixture(scope="session")
-def client(device_server):
-    with connect(device_server.address) as client:
+def client(request, device, way):
+    address = "inprocess" if way == "inprocess" else request.getfixturevalue("device_server").address
+    with pytest.MonkeyPatch.context() as variables:
+        variables.setenv("LOSSD_DEVICE", "cpu")
+        client = connect(address)
+    with client:
         yield client

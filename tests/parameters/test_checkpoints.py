@@ -16,10 +16,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file, save_model
 from support.emulator import gpu_server
 from support.oracle import normal, refusal
-from support.servers import CACHE, Server, eventually
+from support.servers import CACHE, Server
 from support.training import OPTIMIZERS, Model, batch
 
-from lossd.client import AlreadyExists, Conflict, DeadlineExceeded, Normal, NotFound, StorageError, Unavailable, connect
+from lossd.client import AlreadyExists, Conflict, Normal, NotFound, StorageError, Unavailable, connect
 
 VERSION_1 = Path(__file__).with_name("version-1")
 FIXTURE = VERSION_1 / "by-numpy.safetensors"
@@ -206,36 +206,20 @@ def test_a_checkpoint_of_version_1_opens(client, device_server, run):
     np.testing.assert_allclose(client.get(table), [[1, 1], [0, 0]], atol=1e-6)
 
 
-STALL_IN_MID_SAVE = """
-import asyncio
-from lossd.server.parameters.storage import Storage
-
-async def read(storage, array, *part, original=Storage.read):
-    if array.size == 7777:
-        await asyncio.Event().wait()
-    return await original(storage, array, *part)
-
-Storage.read = read
-"""
-
-
 def test_a_server_that_is_killed_in_mid_save_resumes_from_its_last_checkpoint(tmp_path):
-    flags = "--state-dir", tmp_path
-    with Server(*flags, prelude=STALL_IN_MID_SAVE) as server, connect(server.address, patience=0) as client:
+    flags, dies_at_the_limit = ("--state-dir", tmp_path), "import signal; signal.signal(signal.SIGXFSZ, signal.SIG_DFL)"
+    with Server(*flags, prelude=dies_at_the_limit) as server, connect(server.address, patience=0) as client:
         model = Model(*OPTIMIZERS["adamw"], client)
         model.train(range(2))
         client.save("last")
         state = snapshot(model)
         model.train([2])
-        written = client.put("written", np.ones(2**17))
-        client.put("never written", np.ones(7777, "int8"))  # the narrowest type goes last
-        with pytest.raises(DeadlineExceeded, match=rf"no answer to Save from {server.address} within 0\.1 s"):
-            client.save("last", timeout=0.1)
-        eventually(lambda: not list(tmp_path.rglob("*.unfinished")))
-        save = client.futures.save("last")
-        eventually(lambda: any(path.stat().st_size > written.nbytes for path in tmp_path.rglob("*.unfinished")))
-        server.process.kill()
-        assert isinstance(save.exception(), Unavailable)
+        client.put("written", np.ones(2**18))
+        for limit, size in (psutil.RLIMIT_CORE, 0), (psutil.RLIMIT_FSIZE, 2**20):
+            psutil.Process(server.process.pid).rlimit(limit, (size, size))
+        with pytest.raises(Unavailable):
+            client.save("last")
+        assert [path.stat().st_size for path in tmp_path.rglob("*.unfinished")] == [2**20]
     with Server(*flags) as server, connect(server.address) as client:
         assert list(client.list_checkpoints()) == ["last"]
         assert "written" not in client.load("last")

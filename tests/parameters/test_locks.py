@@ -50,6 +50,18 @@ async def test_one_that_is_cancelled_as_it_gets_the_lock_gives_it_back():
 
 
 @on_a_loop
+async def test_one_that_holds_a_lock_can_go_on_to_a_higher_tier_past_one_that_waits_for_both():
+    for _ in range(20):  # so that they lie in memory in either order
+        high, low = RWLock(tier=1), RWLock(tier=0)
+        with await holding(shared=[low]):
+            both = asyncio.create_task(holding(exclusive=[high, low]))
+            await holders([both])
+            assert high.try_acquire(exclusive=True)
+            high.release()
+        await both
+
+
+@on_a_loop
 async def test_callers_that_list_locks_in_different_orders_do_not_deadlock():
     async def use(locks):
         for _ in range(3):

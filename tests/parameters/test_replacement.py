@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.emulator import gpu_server
+from support.hooks import hooked
 from support.servers import Server, eventually
 from support.tables import add_ones, new_table, slow_get, steps_in, train
 
@@ -114,28 +115,10 @@ def test_an_optimizer_whose_state_will_not_fit_is_refused_when_it_is_made(client
     assert table.handle.nbytes == 60 * 2**20
 
 
-FAULTS = """
-import os, pathlib
-from lossd.server.kernels import DoesNotFit
-from lossd.server.kernels.cuda import CudaBackend
-
-def run(backend, launches, original=CudaBackend.run):
-    (launch,), plan = launches, pathlib.Path(os.environ["FAULTS"])
-    if "grad" in launch.shared or any(each.dtype == "int64" for each in launch.reads.values()):
-        if faults := plan.read_text():
-            plan.write_text(faults[1:])
-        if faults.startswith("x"):
-            raise DoesNotFit("a planted fault")
-    original(backend, launches)
-
-CudaBackend.run = run
-"""
-
-
 def test_a_step_that_meets_errors_on_a_gpu_happens_whole_or_not_at_all(tmp_path, real_gpu):
     """The launches are those of two row lists and then of two updates. An x makes one fail."""
     (plan := tmp_path / "faults").touch()
-    with gpu_server(real=real_gpu, prelude=FAULTS, env={"FAULTS": str(plan)}) as server:
+    with gpu_server(real=real_gpu, **hooked(f"failing_steps({str(plan)!r})")) as server:
         client = connect(server.address)
         tables = [new_table(client, name) for name in "ab"]
         for each in tables:

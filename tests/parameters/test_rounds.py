@@ -7,8 +7,8 @@ import pytest
 from support.gates import GatedServer
 from support.oracle import refusal
 from support.proxy import Proxy
-from support.servers import Server, eventually
-from support.tables import add_ones, new_table, train
+from support.servers import eventually
+from support.tables import add_ones, new_table, steps_in, train
 
 import lossd.client.torch as remote
 from lossd.client import Conflict, DeadlineExceeded, LossdError, TooLarge, connect
@@ -155,21 +155,13 @@ def test_a_flag_is_not_taken_from_text(client):
     assert not remote.Parameter("t", [1.0], requires_grad=0, client=client).handle.trainable
 
 
-COUNT_PLANS = """
-from lossd.server import plans
-
-def plan(signature, backend, original=plans._plan):
-    print("planned", signature.op.name, file=__import__("sys").stderr, flush=True)
-    return original(signature, backend)
-
-plans._plan = plan
-"""
-
-
-def test_calls_that_differ_only_in_their_tickets_share_a_plan():
-    with Server(prelude=COUNT_PLANS) as server, connect(server.address) as client:
-        train(client, new_table(client), 5)
-        assert server.log().count("planned embedding") == 1
+def test_calls_that_differ_only_in_their_tickets_share_a_plan(gated):
+    with connect(gated.address, run="plans") as client:
+        table = train(client, new_table(client))
+        with gated.failing(plans=True):
+            assert steps_in(client, train(client, table, 3)) == 4
+            with pytest.raises(LossdError, match="RuntimeError"):
+                client.forward("embedding", input=[0], weight=table)
 
 
 def test_a_step_that_one_parameter_refuses_changes_none(client):
@@ -189,8 +181,8 @@ def gated():
 def test_a_write_that_fails_half_way_voids_the_round(gated):
     with connect(gated.address, run="void") as client:
         table = client.put("table", np.zeros((200, 2)), trainable=True)
-        with pytest.raises(LossdError, match="RuntimeError"):  # planted for this number of rows
-            client.accumulate("embedding", np.ones((113, 2)), input=range(113), weight=table)
+        with gated.failing(rows=100), pytest.raises(LossdError, match="RuntimeError"):
+            client.accumulate("embedding", np.ones((100, 2)), input=range(100), weight=table)
         table.is_in_doubt = False  # as for another rank, which saw no failure
         with pytest.raises(Conflict, match=r"failed while adding .* Skip this step"):
             client.step(table, "sgd")

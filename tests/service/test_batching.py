@@ -1,13 +1,17 @@
 import contextlib
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
-from support.gates import ROWS_THAT_FAIL_TO_JOIN, ROWS_THAT_FAIL_TO_RUN, on_both_transports
+from support.gates import on_both_transports
 from support.problems import assert_identical, assert_solves, assert_works, problem
 from support.servers import eventually
 
 from lossd.client import InvalidArgument, LossdError, connect
+from lossd.server.kernels import Launch
+from lossd.server.scheduling.batches import run_batch
+from lossd.server.scheduling.task import Stage
 
 
 def test_calls_of_different_callers_share_a_batch(gated):
@@ -70,11 +74,19 @@ def test_a_bad_label_shape_or_nan_leaves_the_rest_of_its_batch_alone(gated, gate
         assert_identical(future.result(), gated_client.cross_entropy(*each))
 
 
-@pytest.mark.parametrize("rows", [ROWS_THAT_FAIL_TO_JOIN, ROWS_THAT_FAIL_TO_RUN])
-def test_a_fault_in_a_batch_fails_only_the_call_that_caused_it(gated, gated_client, rows):
-    problems = [problem(2, 10), problem(rows, 10), problem(3, 10)]
-    with gated.busy():
-        first, faulty, last = [gated.queue(gated_client.futures.cross_entropy, *each) for each in problems]
+def test_a_slice_whose_launch_cannot_be_made_fails_alone():
+    ran = []
+    backend, whole = SimpleNamespace(run=ran.extend), Stage(1, 1, lambda index: Launch(print, None, {}, {}, {}, 4))
+    rows, failures = run_batch(backend, [(whole, 0), (Stage(1, 1, lambda index: 1 / 0), 0), (whole, 0)])
+    assert (rows, len(ran), list(failures)) == (8, 2, [1])
+
+
+def test_a_fault_in_a_batch_fails_only_the_call_that_caused_it(gated, gated_client):
+    problems = [problem(2, 10), problem(5, 10), problem(3, 10)]
+    with gated.failing(rows=5):
+        with gated.busy():
+            first, faulty, last = [gated.queue(gated_client.futures.cross_entropy, *each) for each in problems]
+        faulty.exception()
     assert type(faulty.exception()) is LossdError
     assert "planted" not in str(faulty.exception())
     assert "RuntimeError: a planted fault" in gated.log()

@@ -88,7 +88,7 @@ def test_the_defaults_follow_the_least_limit(tmp_path, monkeypatch, machine):
 
 def test_a_server_in_a_job_keeps_to_its_limits(tmp_path):
     build(tmp_path, "0::/job/step", V2, {"v2/job/memory.max": GIB, "v2/job/cpu.max": "100000 100000"})
-    prelude = f"from lossd.server import cgroups; cgroups.PROCESS = cgroups.Path({str(tmp_path)!r})"
+    prelude = f"from lossd.server.app import cgroups; cgroups.PROCESS = cgroups.Path({str(tmp_path)!r})"
     with Server(prelude=prelude) as server:
         assert server.metric("lossd_memory_limit_bytes") == GIB // 2
         assert server.metric("lossd_info", threads="1") == 1

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
-from support.gates import ROWS_THAT_FAIL_TO_PLAN, ROWS_THAT_FAIL_TO_RUN, GatedServer
+from support.gates import GatedServer
 from support.problems import SMALL, assert_works, problem
 from support.servers import eventually, running_python
 from support.wire import call_frame, open_channel, raw_stream, tensor
@@ -27,10 +27,12 @@ def server():
 
 def test_an_error_carries_the_id_of_its_line_in_the_log(server, client):
     logits, target = problem(*SMALL)
+    with server.failing(rows=3):
+        (faulty := client.futures.cross_entropy(*problem(3, 10))).exception()
     for future, rpc, level in [
         (client.futures.cross_entropy(logits, target + 10), "CrossEntropy", "info"),
         (client.futures.infer_shape("log_softmax", axis=1), "InferShape", "info"),
-        (client.futures.cross_entropy(*problem(ROWS_THAT_FAIL_TO_RUN, 10)), "CrossEntropy", "error"),
+        (faulty, "CrossEntropy", "error"),
     ]:
         error = pickle.loads(pickle.dumps(future.exception()))
         [line] = server.events(request_id=error.request_id)
@@ -57,7 +59,8 @@ def test_a_scripts_traceback_ends_with_the_cause_and_keeps_its_context(server):
 
 
 def test_the_error_of_a_fault_leads_to_its_traceback(server, client):
-    errors = [client.futures.cross_entropy(*problem(ROWS_THAT_FAIL_TO_RUN, 10)).exception() for _ in range(2)]
+    with server.failing(rows=3):
+        errors = [client.futures.cross_entropy(*problem(3, 10)).exception() for _ in range(2)]
     for error in errors:
         [line] = server.events(fault_id=re.search(r"as fault (\w+)", str(error))[1])
         assert "a planted fault" in line["traceback"]
@@ -65,8 +68,11 @@ def test_the_error_of_a_fault_leads_to_its_traceback(server, client):
 
 def test_a_fault_in_one_calls_plan_spares_the_others_on_its_stream(server):
     with open_channel(server.address) as channel, raw_stream(channel) as stream:
-        stream.send(call_frame(1, *problem(ROWS_THAT_FAIL_TO_PLAN, 10)), call_frame(2, *problem(*SMALL)))
-        assert {reply.id: reply.error.reason for reply in stream.rest()} == {1: "INTERNAL", 2: ""}
+        stream.send(call_frame(1, *problem(*SMALL)))
+        stream.reply()  # so its plan is made
+        with server.failing(plans=True):
+            stream.send(call_frame(2, *problem(5, 7)), call_frame(3, *problem(*SMALL)))
+            assert {reply.id: reply.error.reason for reply in stream.rest()} == {2: "INTERNAL", 3: ""}
 
 
 def test_a_caller_that_leaves_during_its_reply_is_no_error(server):

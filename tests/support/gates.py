@@ -1,4 +1,4 @@
-"""Servers whose work a test can hold up, watch and break. This is all that tests know of a server's insides."""
+"""Servers with a back end that a test can hold up, watch and break."""
 
 import contextlib
 import json
@@ -13,50 +13,45 @@ from lossd.client import connect
 from .problems import problem
 from .servers import FIND_SUPPORT, Server, eventually
 
-# A request with this many rows meets a fault: in its kernel, while its batch is put together, or in its plan.
-ROWS_THAT_FAIL_TO_RUN, ROWS_THAT_FAIL_TO_JOIN, ROWS_THAT_FAIL_TO_PLAN = 113, 117, 119
-
 MEMORY_LIMIT = 64 * 2**20
 
 
-def plant(folder):
-    """Runs in the server's process."""
-    from lossd.server.kernels import Launch
-    from lossd.server.kernels.cpu import CpuBackend
-    from lossd.server.ops.loss.rows import Rows
+class GatedBackend:
+    """Stands in front of a back end in the server's process, and takes its orders from the files in a folder."""
 
-    warm_up, run, key, cut_rows = CpuBackend.__init__, CpuBackend.run, Launch.key, Rows.__init__
+    inline_bytes = 0  # or a small call would wait at the gate on the event loop
 
-    def pass_gate():
-        while Path(folder, "shut").exists():
+    def __init__(self, folder, backend):
+        self._folder, self._backend = Path(folder), backend
+        self._pass_gate()
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    @property
+    def workers(self):
+        """Which a plan asks for."""
+        self._fail_if(self._orders().get("plans"))
+        return self._backend.workers
+
+    def run(self, launches):
+        rows = [launch.rows for launch in launches]
+        with (self._folder / "batches").open("a") as batches:
+            batches.write(f"{rows}\n")
+        self._pass_gate()
+        self._fail_if(self._orders().get("rows") in rows)
+        self._backend.run(launches)
+
+    def _orders(self):
+        return json.loads((self._folder / "faults").read_text())
+
+    def _pass_gate(self):
+        while (self._folder / "shut").exists():
             time.sleep(0.002)
 
-    def gated_warm_up(self, *arguments):
-        pass_gate()
-        warm_up(self, *arguments)
-
-    def gated_run(self, launches):
-        rows = [launch.rows for launch in launches]
-        with Path(folder, "batches").open("a") as batches:
-            batches.write(f"{rows}\n")
-        pass_gate()
-        if ROWS_THAT_FAIL_TO_RUN in rows:
+    def _fail_if(self, is_ordered):
+        if is_ordered:
             raise RuntimeError("a planted fault")
-        run(self, launches)
-
-    def faulty_key(self):
-        if self.rows == ROWS_THAT_FAIL_TO_JOIN:
-            raise RuntimeError("a planted fault")
-        return key(self)
-
-    def faulty_rows(self, spec, *arguments):
-        if spec.shape[0] == ROWS_THAT_FAIL_TO_PLAN:
-            raise RuntimeError("a planted fault")
-        cut_rows(self, spec, *arguments)
-
-    Rows.__init__ = faulty_rows
-    CpuBackend.__init__, CpuBackend.run, Launch.key = gated_warm_up, gated_run, faulty_key
-    CpuBackend.inline_bytes = -1  # or a small call would wait at the gate on the event loop
 
 
 class GatedServer(Server):
@@ -65,11 +60,14 @@ class GatedServer(Server):
     def __init__(self, *flags, shut=False, **options):
         self._controls = tempfile.TemporaryDirectory(prefix="lossd-gate-")
         self._shut, self._batches = Path(self._controls.name, "shut"), Path(self._controls.name, "batches")
+        self._order_faults({})
         self.forget_batches()
         if shut:
             self.shut()
-        prelude = f"{FIND_SUPPORT}from support.gates import plant; plant({self._controls.name!r})"
-        super().__init__("--threads", 1, "--memory-limit", MEMORY_LIMIT, *flags, prelude=prelude, **options)
+        prelude = f"{FIND_SUPPORT}from support.gates import GatedBackend"
+        backend = f"lambda backend: GatedBackend({self._controls.name!r}, backend)"
+        flags = "--threads", 1, "--memory-limit", MEMORY_LIMIT, *flags
+        super().__init__(*flags, prelude=prelude, backend=backend, **options)
 
     def close(self):
         super().close()
@@ -80,6 +78,19 @@ class GatedServer(Server):
 
     def open(self):
         self._shut.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def failing(self, **faults):
+        """Inside the block, a launch with so many `rows` fails, or with `plans=True` the making of any new plan."""
+        self._order_faults(faults)
+        try:
+            yield
+        finally:
+            self._order_faults({})
+
+    def _order_faults(self, faults):
+        (path := Path(self._controls.name, "new")).write_text(json.dumps(faults))
+        path.replace(path.with_name("faults"))
 
     def batches(self):
         """Each batch that has reached the gate, as the rows of each of its requests."""

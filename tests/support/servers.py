@@ -35,14 +35,15 @@ def http_get(address, path):
 class Server:
     """`lossd serve` on a free loopback port, or on a Unix socket. It is ready inside a `with` block.
 
-    `prelude` is Python source that runs in the server's process first, which is how a test plants a fault.
+    `prelude` is Python source that runs in the server's process first. `backend` is an expression there, for a function
+    that takes the device's back end and gives the one to use.
     """
 
-    def __init__(self, *flags, unix=False, prelude="", env=None, wrapper=()):
+    def __init__(self, *flags, unix=False, prelude="", backend=None, env=None, wrapper=()):
         self._folder = tempfile.TemporaryDirectory(prefix="lossd-test-")
         self._log = Path(self._folder.name, "log")
         listen = f"unix:{self._folder.name}/socket" if unix else "127.0.0.1:0"
-        program = f"{prelude}\nfrom lossd.cli.__main__ import main\nmain()"
+        program = f"{prelude}\nfrom lossd.cli.__main__ import main\nmain({backend})"
         defaults = {"LOSSD_LISTEN": listen, "LOSSD_METRICS": "127.0.0.1:0", "LOSSD_DEVICE": "cpu"}
         defaults["XDG_STATE_HOME"] = self._folder.name
         with self._log.open("w") as log:

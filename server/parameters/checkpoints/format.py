@@ -37,6 +37,7 @@ class Entry(NamedTuple):
     algorithm: str = ""
     steps: int = 0
     epoch: int = 0
+    lineage: int = 0
     distribution: Mapping[str, Any] | None = None
     sharding: Mapping[str, int] | None = None
 

@@ -34,6 +34,7 @@ async def load_common(store: Store, paths: Sequence[Path]) -> None:
             memory.grow_to(transfers.bytes_for(reader, entries), reader.label)
             for entry in entries:
                 parameter = await transfers.read(store, reader, entry)
+                parameter.epoch = 0
                 parameter.memory.take(memory, parameter.needed_bytes())
                 for name in entry.name, *names[entry.value][1:]:
                     if store.common.setdefault(name, parameter) is not parameter:
@@ -64,6 +65,7 @@ async def restore(store: Store, folder: StateFolder, claims: Claims) -> None:
         for entry in reader.entries:
             parameter = await transfers.read(store, reader, entry)
             parameter.epoch, parameter.is_restored = entry.epoch, True
+            parameter.lineage = entry.lineage or parameter.lineage
             store.add([parameter], memory)
     store.epochs[:0] = reader.origin.epochs
     _log.info("restored %d parameters from %s", len(store.own), folder.server_file)

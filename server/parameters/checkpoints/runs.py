@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import weakref
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 from lossd.protos import parameters_pb2 as messages
@@ -18,6 +19,8 @@ from .claims import Claims
 from .format import Entry, Origin, Reader
 from .jobs import Heartbeats, job_of
 from .state_folder import StateFolder
+
+_MOST_DELETIONS = 4096
 
 
 @contextlib.contextmanager
@@ -39,12 +42,13 @@ def _label(run: str, checkpoint: str) -> str:
 class Checkpoints:
     def __init__(self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats) -> None:
         self._store, self._folder, self._claims, self._heartbeats = store, folder, claims, heartbeats
+        self._deleted_by_their_job: deque[int] = deque(maxlen=_MOST_DELETIONS)  # lineages
         # By run. Without them a slow save could publish its older state over a quicker one's.
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._run_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def save(self, run: str, checkpoint: str, seen: Sequence[messages.SaveRequest.Seen] = ()) -> list[Parameter]:
         label, store = _label(run, checkpoint), self._store
-        async with self._turn(run):
+        async with self._lock_of(run):
             with contextlib.ExitStack() as locks:
                 if not (parameters := await lock_current(lambda: store.of_run(run), locks)):
                     raise NotFound(f"the run {quoted(run)} has no parameters to save.")
@@ -65,7 +69,7 @@ class Checkpoints:
     async def load(self, request: messages.LoadRequest) -> list[Parameter]:
         run, label = request.run, _label(request.run, request.checkpoint)
         path = self._folder.checkpoint(run, request.checkpoint)
-        async with self._turn(run):
+        async with self._lock_of(run):
             with on_disk(f"find {label}"):
                 if not path.exists():
                     raise NotFound(
@@ -79,23 +83,30 @@ class Checkpoints:
                 await source.may_replace()
                 return await replace(self._store, source)
 
-    async def describe(self, run: str) -> list[messages.CheckpointInfo]:
+    async def describe(self, request: messages.ListCheckpointsRequest) -> messages.ListCheckpointsResponse:
         with on_disk("list the checkpoints"):
-            found = await on_thread(self._folder.checkpoints, run)
-        return [messages.CheckpointInfo(name=each.name, bytes=each.nbytes, saved=each.saved) for each in found]
+            found = await on_thread(self._folder.checkpoints, request.run)
+        infos = [messages.CheckpointInfo(name=each.name, bytes=each.nbytes, saved=each.saved) for each in found]
+        return messages.ListCheckpointsResponse(checkpoints=infos)
 
-    async def delete(self, run: str, checkpoint: str) -> bool:
+    async def delete(self, request: messages.DeleteCheckpointRequest) -> messages.DeleteCheckpointResponse:
+        run, checkpoint = request.run, request.checkpoint
         label, path = _label(run, checkpoint), self._folder.checkpoint(run, checkpoint)
-        async with self._turn(run):
+        async with self._lock_of(run):
             with on_disk(f"delete {label}"):
                 if existed := path.exists():
                     with self._claims.for_writing(run):
                         self._forget(run, checkpoint)
                         await on_thread(path.unlink, True)
-        return existed
+        return messages.DeleteCheckpointResponse(existed=existed)
 
-    def _turn(self, run: str) -> asyncio.Lock:
-        return self._turns.setdefault(run, asyncio.Lock())
+    def note_deletion(self, parameter: Parameter, client: int) -> None:
+        """One rank deletes a parameter for all, so the others may then save without it."""
+        if parameter.trainers <= job_of(client, self._store.of_run(parameter.name.run)):
+            self._deleted_by_their_job.append(parameter.lineage)
+
+    def _lock_of(self, run: str) -> asyncio.Lock:
+        return self._run_locks.setdefault(run, asyncio.Lock())
 
     def _forget(self, run: str, checkpoint: str) -> None:
         for parameter in self._store.of_run(run):
@@ -105,10 +116,15 @@ class Checkpoints:
     def _check_seen(self, seen: messages.SaveRequest.Seen) -> None:
         """A job that saves means to save its own training, and would otherwise overwrite that with something else."""
         self._store.check_not_lost(seen.parameter)
-        parameter = self._store.own.get(Name.of(seen.parameter))
-        if parameter and not parameter.is_restored and seen.incarnation not in (0, parameter.incarnation):
+        if not seen.lineage or seen.lineage in self._deleted_by_their_job:
+            return
+        if (parameter := self._store.own.get(name := Name.of(seen.parameter))) is None:
             raise Conflict(
-                f"{parameter.name} is not the one that this job was training: it was replaced, loaded or taken over. "
+                f"{name}, which this job was training, is gone. Nothing was saved. To save without it, delete it first."
+            )
+        if parameter.lineage != seen.lineage:
+            raise Conflict(
+                f"{name} is not the one that this job was training: it was replaced, loaded or taken over. "
                 "Nothing was saved. To save it all the same, attach to it first."
             )
 
@@ -120,7 +136,7 @@ class _Checkpoint(Source):
         if missing := [name for name in request.only if name not in held]:
             raise NotFound(f"{reader.label} has no parameter {quoted(missing[0])}.")
         self.entries: list[Entry] = [held[name] for name in dict.fromkeys(request.only or held)]
-        self.names = [Name(entry.run, entry.name) for entry in self.entries]
+        self.id, self.names = request.id, [Name(entry.run, entry.name) for entry in self.entries]
         self.nbytes, self.label = transfers.bytes_for(reader, self.entries), reader.label
 
     async def may_replace(self) -> bool:

@@ -33,6 +33,7 @@ def _entry(parameter: Parameter) -> Entry:
         algorithm=parameter.algorithm,
         steps=parameter.steps,
         epoch=parameter.epoch,
+        lineage=parameter.lineage,
         distribution=parameter.distribution,
     )
 

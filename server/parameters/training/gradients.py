@@ -38,7 +38,7 @@ async def measure(store: Store, parameters: Sequence[Parameter]) -> list[float]:
             rows = await asyncio.to_thread(gradient.rows)
             arrays = {"source": gradient.array}
             await store.storage.run(sweep(store.storage.backend, _squared_norm, None, arrays, rows, parts))
-        norms.append(float(sum(part[0] for part in parts)) / parameter.round.world_size**2)
+        norms.append(sum(part.item() for part in parts) / parameter.round.world_size**2)
     for parameter in parameters:
         parameter.round.is_synced = True
     return norms

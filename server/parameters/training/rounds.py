@@ -1,6 +1,7 @@
 """The calls that all ranks make together in a round: each waits for the others, and then the work is done once."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -87,20 +88,20 @@ class Rounds:
         self._store = store
         self._working: set[asyncio.Task[None]] = set()
 
-    async def reserve(self, message: messages.ReserveRequest) -> None:
+    async def reserve(self, message: messages.ReserveRequest) -> messages.ReserveResponse:
         if len(message.rules) != len(message.parameters):
             raise InvalidArgument(f"there are {len(message.rules)} rules for {len(message.parameters)} parameters.")
         await gradients.reserve_state(
             self._store, list(map(Name.of, message.parameters)), list(map(Rule.of, message.rules))
         )
+        return messages.ReserveResponse()
 
-    async def sync(self, message: messages.SyncRequest) -> list[float]:
+    async def sync(self, message: messages.SyncRequest) -> messages.SyncResponse:
         request = _Request(self._store, "Sync", message.tickets)
-        return await self._join(
-            request, [], message.patience, lambda: gradients.measure(self._store, request.parameters)
-        )
+        measure = functools.partial(gradients.measure, self._store, request.parameters)
+        return messages.SyncResponse(squared_norms=await self._join(request, [], message.patience, measure))
 
-    async def scale(self, message: messages.ScaleRequest) -> None:
+    async def scale(self, message: messages.ScaleRequest) -> messages.ScaleResponse:
         request = _Request(self._store, "Scale", message.tickets)
         if request.world_size != 1 or len(message.factors) != len(message.tickets):
             raise InvalidArgument("Scale needs a world_size of 1, and a factor for each ticket.")
@@ -109,8 +110,9 @@ class Rounds:
             if request.id not in request.round.writes:
                 request.round.writes.add(request.id)
                 await to_the_end(gradients.scale(self._store, request.parameters, message.factors))
+        return messages.ScaleResponse()
 
-    async def step(self, message: messages.StepRequest) -> list[messages.ParameterInfo]:
+    async def step(self, message: messages.StepRequest) -> messages.StepResponse:
         rules = list(map(Rule.of, message.rules))
         if rules and len(rules) != len(message.tickets):
             raise InvalidArgument(f"there are {len(rules)} rules for {len(message.tickets)} tickets.")
@@ -125,21 +127,21 @@ class Rounds:
 
         if request.id in request.round.withdrawn:
             raise _withdrawn()
-        return await self._join(request, rules, message.patience, decide)
+        return messages.StepResponse(parameters=await self._join(request, rules, message.patience, decide))
 
-    async def settle(self, message: messages.SettleRequest) -> list[messages.ParameterInfo]:
+    async def settle(self, message: messages.SettleRequest) -> messages.SettleResponse:
         request = _Request(self._store, "Step", message.tickets)
         if collective := request.begun():
             await asyncio.wait([collective.outcome])
             if not collective.has_failed():
-                return list(collective.outcome.result())
+                return messages.SettleResponse(parameters=collective.outcome.result())
         request.check()
         request.round.withdrawn.add(request.id)  # in case it is still on its way
         if collective := request.collective():
             for call in collective.barrier.calls_of(request.rank):
                 collective.leave(request.rank, call)
                 call.set_result(None)
-        return []
+        return messages.SettleResponse()
 
     async def finish(self) -> None:
         """Wait for the work that has begun."""

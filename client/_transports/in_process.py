@@ -1,0 +1,218 @@
+"""The transport to an engine in this process, with no socket and no copy. It is the client's only use of the server."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+import queue
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+from lossd.client._concurrency.future import CallFuture
+from lossd.client._concurrency.signals import receive, uninterrupted
+from lossd.client._concurrency.timers import later
+from lossd.client._results import Results
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import Cancelled, DeadlineExceeded, LossdError, Overloaded, Unavailable
+from lossd.protos.framing import chunks_of
+from lossd.protos.tensors import Array, dtype_of
+
+from .base import Progress, Request, Transport, allocate, results_of, set_patience
+from .retries import Retries
+
+if TYPE_CHECKING:
+    from lossd.server import EmbeddedEngine, Outputs
+
+Result = TypeVar("Result")
+
+
+class _FromProgress(BaseException):
+    """Carries what a caller's `progress` raised past the handling of the engine's own errors."""
+
+
+class InProcessTransport(Transport):
+    """A small call runs on its caller's thread. Any other is a task on the engine's loop, which minds its deadline."""
+
+    address = "inprocess"
+
+    def __init__(self, state_dir: Path) -> None:
+        from lossd import server
+
+        try:
+            self._embedded: EmbeddedEngine = server.EmbeddedEngine(server.engine_settings(state_dir))
+        except (ValueError, server.StartupError) as error:
+            raise Unavailable(f"the engine did not start: {error}") from None
+        self._engine, self._loop, self._as_failure = self._embedded.engine, self._embedded.loop, server.as_failure
+        self._pid, self._tasks = os.getpid(), set[concurrent.futures.Future[Any]]()
+        self._stop = weakref.finalize(self, _stop, self._embedded, self._pid)
+
+    def compute(self, request: Request, timeout: float) -> Results[Array]:
+        with uninterrupted():
+            started = self._start_op(request.header, request.arrays, timeout)
+            outputs = self._wait(started) if isinstance(started, concurrent.futures.Future) else started
+        return results_of(*outputs)
+
+    def submit(self, request: Request, timeout: float) -> concurrent.futures.Future[Results[Array]]:
+        future: CallFuture[Results[Array]] = CallFuture()
+
+        def settle(task: "concurrent.futures.Future[Outputs]") -> None:
+            try:
+                future.settle(results_of(*_result_of(task)))
+            except LossdError as error:
+                future.settle(error)
+
+        with uninterrupted():
+            started = self._start_op(request.header, [np.array(each, order="C") for each in request.arrays], timeout)
+            if isinstance(started, concurrent.futures.Future):
+                future.on_cancel(started.cancel)
+                started.add_done_callback(lambda task: later(0, lambda: settle(task)))  # off the loop, for callbacks
+            else:
+                future.settle(results_of(*started))
+        return future
+
+    def ask(self, method: str, request: Message, timeout: float) -> Any:
+        async def answer() -> Any:
+            if method == "Check":
+                return HealthCheckResponse(status=HealthCheckResponse.SERVING)
+            return await self._engine.unary[method](request)
+
+        set_patience(request, timeout)
+        return self._run(method, answer, timeout)
+
+    def put(
+        self, request: messages.PutRequest, array: Array | None, progress: Progress, timeout: float
+    ) -> messages.ParameterInfo:
+        async def data() -> AsyncIterator[Any]:
+            chunks = _with_progress(array, progress) if array is not None and array.size else iter(())
+            while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
+                yield chunk
+
+        return self._run("Put", lambda: self._engine.parameters.put(request, data()), timeout)
+
+    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Array:
+        async def copy() -> Array:
+            async with self._engine.parameters.get(request) as (info, chunks):
+                array, done = allocate(info.shape, dtype_of(info.dtype)), 0
+                async for chunk in chunks:
+                    await asyncio.to_thread(np.copyto, array.reshape(-1)[done : done + len(chunk)], chunk)
+                    done += len(chunk)
+                    await asyncio.to_thread(_report, progress, done * array.itemsize, array.nbytes)
+            return array
+
+        return self._run("Get", copy, timeout)
+
+    def close(self) -> None:
+        if self._stop.detach() and self._pid == os.getpid():
+            self._embedded.close()
+            for task in list(self._tasks):  # those that came too late for the loop to see them
+                task.cancel()
+
+    def _start_op(
+        self, header: bytes, arrays: list[Array], timeout: float
+    ) -> "Outputs | concurrent.futures.Future[Outputs]":
+        self._check("the call", timeout)
+        with self._loop:
+            first = self._engine.compute(header, arrays, timeout)
+            if first.done() and not isinstance(first.exception(), Overloaded):
+                return first.result()
+        again = functools.partial(self._engine.compute, header, arrays, timeout)
+        task = self._schedule(self._until_done("the call", again, timeout, first))
+        task.add_done_callback(
+            lambda task: task.cancelled() and self._embedded.soon(first.cancel)
+        )  # it may not have begun
+        return task
+
+    def _schedule(self, work: Coroutine[None, None, Result]) -> concurrent.futures.Future[Result]:
+        with self._loop:
+            if not self._stop.alive:
+                work.close()
+                raise Cancelled("the client is closed.")
+            self._tasks.add(task := asyncio.run_coroutine_threadsafe(work, self._loop))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _run(self, what: str, attempt: Callable[[], Awaitable[Result]], timeout: float) -> Result:
+        with uninterrupted():
+            self._check(what, timeout)
+            return self._wait(self._schedule(self._until_done(what, attempt, timeout)))
+
+    def _check(self, what: str, timeout: float) -> None:
+        if self._pid != os.getpid():
+            raise LossdError("an engine in process stays with the parent of a fork. Call connect again in the child.")
+        if not self._stop.alive:
+            raise Cancelled("the client is closed.")
+        if timeout <= 0:
+            raise _late(what, timeout)
+
+    def _wait(self, task: concurrent.futures.Future[Result]) -> Result:
+        done: queue.SimpleQueue[object] = queue.SimpleQueue()
+        task.add_done_callback(done.put)
+        try:
+            receive(done)
+        finally:
+            task.cancel()
+        return _result_of(task)
+
+    async def _until_done(
+        self,
+        what: str,
+        attempt: Callable[[], Awaitable[Result]],
+        timeout: float,
+        first: Awaitable[Result] | None = None,
+    ) -> Result:
+        retries, ends = Retries(), self._loop.time() + timeout
+        while (left := ends - self._loop.time()) > 0:
+            work, first = asyncio.ensure_future(first or attempt()), None
+            try:
+                await asyncio.wait([work], timeout=left)
+            finally:
+                is_late = work.cancel()  # without waiting for it to end
+            if is_late:
+                break
+            try:
+                return work.result()
+            except Exception as error:
+                if (pause := retries.pause_after(failure := self._as_failure(error))) is None:
+                    raise failure from None
+            await asyncio.sleep(min(pause, ends - self._loop.time()))
+        raise retries.cause_of_delay(timeout) or _late(what, timeout)
+
+
+def _stop(embedded: "EmbeddedEngine", owner: int) -> None:
+    if owner == os.getpid():
+        embedded.stop()
+
+
+def _late(what: str, timeout: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"no answer to {what} within {timeout:g} s. If it needs longer, pass timeout=.")
+
+
+def _result_of(task: concurrent.futures.Future[Result]) -> Result:
+    try:
+        return task.result()
+    except concurrent.futures.CancelledError:
+        raise Cancelled("the client was closed during the call.") from None
+    except LossdError as error:
+        raise error.with_traceback(None) from None  # as if it had come from a server
+    except _FromProgress as carried:
+        raise carried.args[0] from None
+
+
+def _report(progress: Progress, done: int, total: int) -> None:
+    try:
+        progress(done, total)
+    except Exception as error:
+        raise _FromProgress(error) from None
+
+
+def _with_progress(array: Array, progress: Progress) -> Iterator[Array]:
+    done = 0
+    for chunk in chunks_of([array]):
+        _report(progress, done := done + len(chunk), array.nbytes)
+        yield chunk

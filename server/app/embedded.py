@@ -1,0 +1,103 @@
+"""An engine inside another program's process, with an event loop of its own that the program's threads can borrow."""
+
+import asyncio
+import atexit
+import contextlib
+import selectors
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from lossd.server.engine.engine import Engine
+from lossd.server.memory.host import HostMemory
+from lossd.server.telemetry.metrics import Metrics
+
+from .devices import open_device
+from .settings import Settings
+from .starting import start_engine
+
+
+class _Selector(selectors.DefaultSelector):
+    def __init__(self, lock: threading.Lock) -> None:
+        super().__init__()
+        self._lock = lock
+
+    def select(self, timeout: float | None = None) -> Any:
+        self._lock.release()
+        try:
+            return super().select(timeout)
+        finally:
+            self._lock.acquire()
+
+
+class BorrowableLoop(asyncio.SelectorEventLoop):
+    """Inside `with loop:` any thread may do what is otherwise for the loop's alone, but for awaiting.
+
+    The loop's thread holds a lock except while it is idle. That spares a small call two changes of thread, which would
+    take several times as long as the call.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._has_news = threading.Lock(), False
+        super().__init__(_Selector(self._lock))
+        self.set_debug(False)  # which would insist on one thread
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._has_news = False
+
+    def __exit__(self, *exception: object) -> None:
+        if self._has_news and self.is_running():
+            self.call_soon_threadsafe(int)  # which wakes it
+        self._lock.release()
+
+    def run_forever(self) -> None:
+        with self._lock:
+            super().run_forever()
+
+    def call_soon(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
+        self._has_news = True
+        return super().call_soon(*arguments, **options)
+
+    def call_at(self, *arguments: Any, **options: Any) -> asyncio.TimerHandle:  # type: ignore[override]
+        self._has_news = True
+        return super().call_at(*arguments, **options)
+
+
+class EmbeddedEngine:
+    """Making one compiles the kernels or loads them, and raises StartupError if it cannot."""
+
+    def __init__(self, settings: Settings) -> None:
+        metrics = Metrics({})
+        device = open_device(settings, metrics, lambda lost: None)
+        self.loop, self._stopping = BorrowableLoop(), asyncio.Event()
+        self._thread = threading.Thread(target=self._run, name="lossd-engine", daemon=True)
+        self._thread.start()
+        starting = start_engine(settings, device, HostMemory(settings.memory_limit, self.loop.call_later), metrics)
+        try:
+            self.engine: Engine = asyncio.run_coroutine_threadsafe(starting, self.loop).result()
+        except BaseException:
+            self.close()
+            raise
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        """Call it on the loop, unless that has ended. Any thread may ask, even the garbage collector on the loop's."""
+        with contextlib.suppress(RuntimeError):
+            self.loop.call_soon_threadsafe(callback)
+
+    def stop(self) -> None:
+        """Cancel its work, and free it soon."""
+        self.soon(self._stopping.set)
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def _run(self) -> None:
+        atexit.register(self.close)
+        # In the end a runner cancels all other tasks, and starts a thread, which Python refuses while it exits.
+        with contextlib.suppress(RuntimeError), asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            runner.run(self._stopping.wait())
+        if engine := vars(self).pop("engine", None):
+            engine.close()
+        atexit.unregister(self.close)

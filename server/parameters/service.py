@@ -1,0 +1,122 @@
+"""The methods of ParameterService, on messages and arrays."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from lossd.protos import parameters_pb2 as messages
+from lossd.protos.tensors import Array
+
+from . import uploads
+from .checkpoints import restarts
+from .checkpoints.claims import Claims
+from .checkpoints.jobs import Heartbeats
+from .checkpoints.runs import Checkpoints
+from .checkpoints.state_folder import StateFolder
+from .parameter import Name, Parameter
+from .storage import chunks
+from .store import Store, lock_current
+from .training.rounds import Rounds
+
+
+def _described(parameters: Iterable[Parameter]) -> list[messages.ParameterInfo]:
+    return [each.describe() for each in sorted(parameters, key=lambda each: each.name.name)]
+
+
+class ParameterService:
+    """`unary` has the methods that take a request and give a response, under their names in the protocol."""
+
+    def __init__(self, store: Store, state_dir: Path) -> None:
+        self._store, self._folder = store, StateFolder(state_dir)
+        self._rounds, self._heartbeats, self._claims = Rounds(store), Heartbeats(), Claims(store, self._folder)
+        self._checkpoints = Checkpoints(store, self._folder, self._claims, self._heartbeats)
+        self._is_named = False
+        self._held = contextlib.ExitStack()
+        self.unary: dict[str, Callable[[Any], Awaitable[Any]]] = {
+            "List": self._list,
+            "Delete": self._delete,
+            "Reserve": self._rounds.reserve,
+            "Sync": self._rounds.sync,
+            "Scale": self._rounds.scale,
+            "Step": self._step,
+            "Settle": self._settle,
+            "Heartbeat": self._heartbeat,
+            "Save": self._save,
+            "Load": self._load,
+            "ListCheckpoints": self._checkpoints.describe,
+            "DeleteCheckpoint": self._checkpoints.delete,
+        }
+
+    async def start(self, files: Sequence[Path], *, is_named: bool) -> None:
+        """Load frozen tensors for every run, and for a named server what it held when it last stopped."""
+        await restarts.load_common(self._store, files)
+        if is_named:
+            self._is_named = True
+            self._held.callback(restarts.claim_for_name(self._folder).close)
+            await restarts.restore(self._store, self._folder, self._claims)
+
+    async def save_before_stop(self, patience: float) -> None:
+        await self._rounds.finish()
+        if self._is_named:
+            await restarts.save_everything(self._store, self._folder, patience)
+        else:
+            await restarts.save_unsaved_runs(self._store, self._checkpoints, self._folder, patience)
+
+    def close(self) -> None:
+        self._claims.close()
+        self._held.close()
+
+    async def put(self, request: messages.PutRequest, data: AsyncIterator[bytes]) -> messages.ParameterInfo:
+        parameter = await uploads.put(self._store, self._claims, request, data)
+        return parameter.describe(Name.of(request.parameter))
+
+    @contextlib.asynccontextmanager
+    async def get(
+        self, request: messages.GetRequest
+    ) -> AsyncIterator[tuple[messages.ParameterInfo, AsyncIterator[Array]]]:
+        """A parameter's elements in chunks. No step changes them inside the block."""
+        with contextlib.ExitStack() as locks:
+            (parameter,) = await lock_current(lambda: [self._store.find_as_seen(request.parameter)], locks)
+            yield parameter.describe(), _elements(self._store, parameter)
+
+    async def _list(self, request: messages.ListRequest) -> messages.ListResponse:
+        store = self._store
+        visible = {*store.common, *[each.name.name for each in store.of_run(request.run)]}
+        names = [Name(request.run, each) for each in ([request.name] if request.HasField("name") else sorted(visible))]
+        with contextlib.ExitStack() as locks:
+            if any(store.find(name).value is None for name in names):  # its replacement is about to be whole
+                await lock_current(lambda: store.named(names), locks)
+            return messages.ListResponse(parameters=[store.find(name).describe(name) for name in names])
+
+    async def _delete(self, request: messages.DeleteRequest) -> messages.DeleteResponse:
+        self._store.check_own(name := Name.of(request.parameter))
+        for parameter in self._store.named([name]):
+            self._checkpoints.note_deletion(parameter, request.client)
+        existed = self._store.remove(name)
+        self._claims.release_if_unused(name.run)
+        return messages.DeleteResponse(existed=existed)
+
+    async def _step(self, request: messages.StepRequest) -> messages.StepResponse:
+        for ticket in request.tickets[:1]:  # its first heartbeat may be on its way still
+            self._heartbeats.hear(ticket.client)
+        return await self._rounds.step(request)
+
+    async def _settle(self, request: messages.SettleRequest) -> messages.SettleResponse:
+        return self._store.commits.settle(request.id) if request.id else await self._rounds.settle(request)
+
+    async def _heartbeat(self, request: messages.HeartbeatRequest) -> messages.HeartbeatResponse:
+        self._heartbeats.hear(request.client, leaving=request.leaving)
+        return messages.HeartbeatResponse()
+
+    async def _save(self, request: messages.SaveRequest) -> messages.SaveResponse:
+        saved = await self._checkpoints.save(request.run, request.checkpoint, request.seen)
+        return messages.SaveResponse(parameters=_described(saved))
+
+    async def _load(self, request: messages.LoadRequest) -> messages.LoadResponse:
+        return messages.LoadResponse(parameters=_described(await self._checkpoints.load(request)))
+
+
+async def _elements(store: Store, parameter: Parameter) -> AsyncIterator[Array]:
+    for part in chunks(parameter.value):
+        yield await store.storage.read(parameter.value, part)
