@@ -1,7 +1,9 @@
 """What the benchmarks share: servers, inputs, and timing that alternates between contenders."""
 
 import contextlib
+import ctypes
 import json
+import os
 import platform
 import secrets
 import statistics
@@ -15,7 +17,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import torch
-import torch.nn.functional as F
 import trustme
 
 from lossd.client import TLS, connect
@@ -24,13 +25,44 @@ from lossd.server.app.settings import usable_cpus
 ROUNDS = 7
 SECONDS_A_TURN = 0.4
 
+# With glibc's defaults most of PyTorch's time on large tensors is page faults, which its tuning guide removes.
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "20000000000"}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def tune_peers():
+    """Give this process and the peers that it starts that allocator. lossd's servers keep their defaults."""
+    libc = ctypes.CDLL(None)
+    assert libc.mallopt(_M_MMAP_MAX, 0) == libc.mallopt(_M_TRIM_THRESHOLD, -1) == 1
+    os.environ.update(TUNED_ALLOCATOR)
+
+
+tune_peers()
+
+
+def compiled(function):
+    """For fixed shapes, which is its fastest form."""
+    torch.compiler.reset()  # or after a few shapes it would fall back to eager mode
+    return torch.compile(function, dynamic=False)
+
 
 @contextlib.contextmanager
 def lossd_server(transport, device="cpu", options=(), prelude=""):
     """A fresh server with default settings on "tcp" or "unix". Yields its address and process id."""
     with tempfile.TemporaryDirectory() as folder:
         listen = f"unix:{folder}/socket" if transport == "unix" else "127.0.0.1:0"
-        flags = ["--listen", listen, "--metrics", "127.0.0.1:0", "--log-level", "warning", "--device", device]
+        flags = [
+            "--state-dir",
+            folder,
+            "--listen",
+            listen,
+            "--metrics",
+            "127.0.0.1:0",
+            "--log-level",
+            "warning",
+            "--device",
+            device,
+        ]
         with subprocess.Popen(
             [
                 sys.executable,
@@ -41,11 +73,12 @@ def lossd_server(transport, device="cpu", options=(), prelude=""):
                 *options,
             ],
             stdout=subprocess.PIPE,
+            env={name: value for name, value in os.environ.items() if name not in TUNED_ALLOCATOR},
         ) as process:
             try:
                 yield json.loads(process.stdout.readline())["listen"], process.pid
             finally:
-                process.terminate()
+                process.kill()  # or it would save what was trained
 
 
 @contextlib.contextmanager
@@ -94,19 +127,23 @@ def lossd_caller(client, **options):
     return call
 
 
-def torch_caller(loss_function=F.cross_entropy, **options):
+def training_caller(loss_function):
+    """The mean loss and its gradient, as a training script asks for them."""
+
     def call(logits, target):
-        leaf = as_torch(logits).requires_grad_()
-        loss = loss_function(leaf, as_torch(target), reduction="none", **options)
-        loss.sum().backward()
-        return loss.detach(), leaf.grad
+        logits.grad = None
+        loss = loss_function(logits, target)
+        loss.backward()
+        return loss, logits.grad
 
     return call
 
 
 def check_equal(ours, theirs, tolerance=1e-4):
     for mine, other in zip(ours, theirs, strict=True):
-        other = other.float().numpy() if isinstance(other, torch.Tensor) else other
+        mine, other = (
+            each.detach().float().numpy() if isinstance(each, torch.Tensor) else each for each in (mine, other)
+        )
         slack = tolerance / 10 * max(1, np.abs(other).max())
         np.testing.assert_allclose(mine.astype(np.float32), other, rtol=tolerance, atol=slack)
 
@@ -170,6 +207,12 @@ def print_comparison(work, peer, ours, theirs):
     ratios = [other / mine for mine, other in zip(ours, theirs)]
     times = [milliseconds(statistics.median(seconds)) for seconds in (ours, theirs)]
     print_row(work, peer, *times, f"{statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f})")
+
+
+def print_against_best(work, ours, peers):
+    """`peers` has the times of each form of the peer, by name."""
+    best = min(peers, key=lambda name: statistics.median(peers[name]))
+    print_comparison(work, best, ours, peers[best])
 
 
 def describe(shape):

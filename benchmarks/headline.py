@@ -7,24 +7,26 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from harness import (
     alternate,
+    as_torch,
     batch,
     check_equal,
+    compiled,
     describe,
     latency,
     lossd_caller,
     lossd_server,
+    print_against_best,
     print_comparison,
     print_heading,
     seconds_per_call,
     secured_client,
-    torch_caller,
+    training_caller,
 )
-from in_process import Kernels
 
+import lossd.client.torch as remote
 from lossd.client import connect
 
 # The first shape of each kind is the headline's; `--nearby` adds the others.
@@ -70,20 +72,35 @@ def against_triton(shapes, triton, venv):
                     compare("`unix:`", "Triton's shared memory", shape, lossd_caller(client), theirs)
 
 
-def against_eager(shapes):
-    with lossd_server("unix") as (address, _), connect(address) as client:
+def compare_with_pytorch(shape, clients):
+    """Through the adapter, with each of the clients, against the better of PyTorch's two forms."""
+    logits, target = map(as_torch, batch(shape))
+    functions = {work: functools.partial(remote.cross_entropy, client=client) for work, client in clients.items()}
+    peers = {"PyTorch eager": F.cross_entropy, "`torch.compile`": compiled(F.cross_entropy)}
+    calls = {
+        name: functools.partial(training_caller(function), logits.detach().requires_grad_(), target)
+        for name, function in (functions | peers).items()
+    }
+    for call in calls.values():
+        check_equal(call(), calls["PyTorch eager"]())
+    times = dict(zip(calls, alternate(*[functools.partial(latency, call) for call in calls.values()]), strict=True))
+    for work in clients:
+        print_against_best(f"{describe(shape)}, {work}", times[work], {name: times[name] for name in peers})
+
+
+def against_pytorch(shapes):
+    with connect("inprocess") as inside, lossd_server("unix") as (address, _), connect(address) as beside:
+        for shape in shapes["tiny"] + shapes["medium"]:
+            compare_with_pytorch(shape, {"in process": inside})
         for shape in shapes["large"]:
-            compare("`unix:`", "PyTorch eager in process", shape, lossd_caller(client), torch_caller())
-
-
-def kernel_alone(shapes):
-    kernel, compiled = lossd_caller(Kernels()), torch_caller(torch.compile(F.cross_entropy, dynamic=False))
-    for shape in shapes["large"]:
-        compare("the kernel alone", "`torch.compile`", shape, kernel, compiled)
-        logits, target = batch(shape)
-        contenders = functools.partial(kernel, logits, target), functools.partial(np.copyto, logits.copy(), logits)
-        times = alternate(*[functools.partial(latency, call) for call in contenders])
-        print_comparison(f"{describe(shape)}, the kernel alone", "one copy of the array", *times)
+            compare_with_pytorch(shape, {"in process": inside, "`unix:`": beside})
+            logits, target = batch(shape)
+            calls = (
+                functools.partial(inside.cross_entropy, logits, target),
+                functools.partial(np.copyto, logits.copy(), logits),
+            )
+            times = alternate(*[functools.partial(latency, call) for call in calls])
+            print_comparison(f"{describe(shape)}, in process", "one copy of the array", *times)
 
 
 def main():
@@ -95,11 +112,10 @@ def main():
     shapes = {kind: each if arguments.nearby else each[:1] for kind, each in SHAPES.items()}
 
     print_heading("Work", "Peer", "lossd", "Peer's time", "Ratio (range over rounds)")
+    against_pytorch(shapes)
     if arguments.triton_peer:
         sys.path.append(str(arguments.triton_peer))
         against_triton(shapes, importlib.import_module("triton_peer"), arguments.triton_venv.absolute())
-    against_eager(shapes)
-    kernel_alone(shapes)
 
 
 if __name__ == "__main__":

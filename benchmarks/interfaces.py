@@ -28,8 +28,8 @@ def _by_autograd(work, upstream, function):
     return call
 
 
-def pytorch(work, upstream):
-    return _by_autograd(work, upstream, lambda tensors: work.peer(*tensors.values()))
+def pytorch(work, upstream, peer):
+    return _by_autograd(work, upstream, lambda tensors: peer(*tensors.values()))
 
 
 def adapter(client, work, upstream):

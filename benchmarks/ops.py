@@ -1,13 +1,15 @@
-"""Forward plus backward of each family of ops in float32: lossd's kernels against PyTorch's, in one process."""
+"""Forward plus backward of each family of ops in float32: lossd against PyTorch, both in process."""
 
+import functools
 import sys
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from harness import alternate, check_equal, latency, print_comparison, print_heading
-from in_process import Kernels
+from harness import alternate, check_equal, compiled, latency, print_against_best, print_heading
 from workloads import batch_to_space, space_to_batch
+
+from lossd.client import connect
 
 rng = np.random.default_rng(0)
 
@@ -55,14 +57,23 @@ def cases():
         )
 
 
-def compare(kernels, op, size, inputs, attributes, function):
-    upstream = normal(*kernels.forward(op, **inputs, **attributes)["output"].shape)
+def parts_of(gradients):
+    """A sparse one as its indices and values."""
+    return [
+        part
+        for each in gradients.values()
+        for part in ([each] if hasattr(each, "shape") else [each.indices, each.values])
+    ]
+
+
+def compare(client, op, size, inputs, attributes, function):
+    upstream = normal(*client.forward(op, **inputs, **attributes)["output"].shape)
 
     def ours():
-        output = kernels.forward(op, **inputs, **attributes)["output"]
-        return output, *kernels.backward(op, upstream, **inputs, **attributes).values()
+        output = client.forward(op, **inputs, **attributes)["output"]
+        return output, *parts_of(client.backward(op, upstream, **inputs, **attributes))
 
-    def theirs():
+    def theirs(function):
         tensors = [torch.from_numpy(array).requires_grad_(array.dtype.kind == "f") for array in inputs.values()]
         output = function(*tensors, **attributes)
         grads = torch.autograd.grad(
@@ -73,13 +84,16 @@ def compare(kernels, op, size, inputs, attributes, function):
             grads = coalesced.indices()[0], coalesced.values()
         return output.detach(), *grads
 
-    check_equal(ours(), theirs())
-    print_comparison(f"`{op}`, {size}", "PyTorch", *alternate(lambda: latency(ours), lambda: latency(theirs), rounds=3))
+    peers = {"PyTorch eager": function} | ({} if attributes.get("sparse") else {"`torch.compile`": compiled(function)})
+    calls = [ours, *[functools.partial(theirs, each) for each in peers.values()]]
+    check_equal(ours(), theirs(function))
+    mine, *others = alternate(*[functools.partial(latency, call) for call in calls], rounds=3)
+    print_against_best(f"`{op}`, {size}", mine, dict(zip(peers, others, strict=True)))
 
 
 if __name__ == "__main__":
-    kernels = Kernels()
+    client = connect("inprocess")
     print_heading("Work", "Peer", "lossd", "Peer's time", "Ratio (range over rounds)")
     for case in cases():
         if any(word in case[0] for word in sys.argv[1:] or [""]):
-            compare(kernels, *case)
+            compare(client, *case)

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from harness import (
     alternate,
     check_equal,
+    compiled,
     latency,
     lossd_server,
+    print_against_best,
     print_comparison,
     print_heading,
     resident_bytes,
@@ -44,64 +46,78 @@ def frozen_head(client, rows, width, classes):
         out = client.linear_cross_entropy(hidden, head, target, reduction="sum")
         return out.loss, out.grad
 
-    def theirs(options):
+    def theirs(function):
         leaf = hidden.detach().requires_grad_()
-        loss = F.linear_cross_entropy(leaf, weight, target, reduction="sum", options=options)
+        loss = function(leaf)
         return loss.detach(), *torch.autograd.grad(loss, leaf)
 
-    peers = {"eager": None, "chunked": torch.nn.LinearCrossEntropyOptions()}
-    calls = [ours, *[functools.partial(theirs, options) for options in peers.values()]]
-    check_equal(ours(), theirs(None))
+    def plain(leaf):
+        return F.cross_entropy(F.linear(leaf, weight), target, reduction="sum")
+
+    def chunked(leaf):
+        options = torch.nn.LinearCrossEntropyOptions()
+        return F.linear_cross_entropy(leaf, weight, target, reduction="sum", options=options)
+
+    peers = {"PyTorch eager": plain, "`torch.compile`": compiled(plain), "PyTorch chunked": chunked}
+    calls = [ours, *[functools.partial(theirs, function) for function in peers.values()]]
+    check_equal(ours(), theirs(plain))
     mine, *others = alternate(*[functools.partial(once, call) for call in calls], rounds=3)
-    for peer, times in zip(peers, others):
-        print_comparison(f"frozen head, {rows}×{width} by {classes:,}", f"PyTorch {peer}", mine, times)
+    print_against_best(f"frozen head, {rows}×{width} by {classes:,}", mine, dict(zip(peers, others, strict=True)))
 
 
-def compare_steps(client, work, peer, initial, loss, kind, **options):
-    """`loss(ops, parameter)` is written for both `torch.nn.functional` and its remote twin."""
-    resident, local = remote.Parameter("trained", initial, exists="replace", client=client), initial.requires_grad_()
+def compare_steps(client, work, initial, ours, peers, kind, **options):
+    """`ours` is a loss of the parameter. Each peer has one, and the further options of its optimizer."""
 
-    def stepper(ops, parameter, optimizer):
+    def stepper(loss, parameter, optimizer):
         def step():
-            loss(ops, parameter).backward()
+            loss(parameter).backward()
             optimizer.step()
             optimizer.zero_grad()
 
-        return step
+        return functools.partial(once, step)
 
-    ours = stepper(remote, resident, remote.Optimizer(None, [{"params": resident, "algorithm": kind, **options}]))
-    theirs = stepper(F, local, kind([local], **options))
-    times = alternate(functools.partial(once, ours), functools.partial(once, theirs), rounds=5)
-    check_equal([client.get("trained")], [local.detach()], tolerance=1e-3)
-    print_comparison(work, peer, *times)
+    resident = remote.Parameter("trained", initial, exists="replace", client=client)
+    steps = [stepper(ours, resident, remote.Optimizer(None, [{"params": resident, "algorithm": kind, **options}]))]
+    for loss, further in peers.values():
+        local = initial.clone().requires_grad_()
+        steps.append(stepper(loss, local, kind([local], **options, **further)))
+    mine, *others = alternate(*steps, rounds=5)
+    check_equal([client.get("trained")], [local], tolerance=1e-3)
+    print_against_best(work, mine, dict(zip(peers, others, strict=True)))
 
 
 def trained_head(client, rows, width, classes):
     hidden, weight, target = head_problem(rows, width, classes)
 
-    def loss(ops, head):
-        return ops.linear_cross_entropy(hidden.detach().requires_grad_(), head, target)
+    hidden.requires_grad_()
 
-    compare_steps(
-        client,
-        f"an AdamW step of a head, {rows}×{width} by {classes:,}",
-        "PyTorch eager",
-        weight,
-        loss,
-        torch.optim.AdamW,
-        lr=1e-3,
-    )
+    def ours(head):
+        return remote.linear_cross_entropy(hidden, head, target)
+
+    def plain(head):
+        return F.cross_entropy(F.linear(hidden, head), target)
+
+    peers = {
+        "PyTorch eager, fused": (plain, {"fused": True}),
+        "`torch.compile`, fused": (compiled(plain), {"fused": True}),
+    }
+    work = f"an AdamW step of a head, {rows}×{width} by {classes:,}"
+    compare_steps(client, work, weight, ours, peers, torch.optim.AdamW, lr=1e-3)
 
 
 def bags(client, height, width, count, length):
     indices, upstream = torch.randint(height, (count, length)), torch.randn(count, width)
 
-    def loss(ops, table):
-        return (ops.embedding_bag(indices, table, mode="sum", sparse=True) * upstream).sum()
+    def loss(ops, table, sparse=True):
+        return (ops.embedding_bag(indices, table, mode="sum", sparse=sparse) * upstream).sum()
 
-    work = f"bags, backward and Adagrad, {count} of {length} in {height:,}×{width}"
+    peers = {
+        "PyTorch sparse": (functools.partial(loss, F), {}),
+        "PyTorch dense, fused": (functools.partial(loss, F, sparse=False), {"fused": True}),
+    }
+    work, table = f"bags, backward and Adagrad, {count} of {length} in {height:,}×{width}", torch.randn(height, width)
     with torch.sparse.check_sparse_tensor_invariants(False):
-        compare_steps(client, work, "PyTorch sparse", torch.randn(height, width), loss, torch.optim.Adagrad, lr=0.1)
+        compare_steps(client, work, table, functools.partial(loss, remote), peers, torch.optim.Adagrad, lr=0.1)
 
 
 def crowd(client, rows, width, classes):

@@ -1,6 +1,7 @@
 """Every op, forward and backward, in every float type, through each interface, at sizes drawn at random.
 
-It prints PyTorch's time in process over lossd's, worst first.
+It prints PyTorch's time in process over lossd's, worst first, and then a summary. From the medium size on, PyTorch's
+is the better of eager mode and `torch.compile`.
 """
 
 import argparse
@@ -16,14 +17,21 @@ import zlib
 import grpc
 import interfaces
 import numpy as np
-from harness import describe, lossd_server, milliseconds, print_heading, print_row
+from harness import compiled, describe, lossd_server, milliseconds, print_heading, print_row
 from workloads import WORKLOADS, Draw
 
 from lossd.client import connect
 
 SIZES = {"small": (4e3, 64e3), "medium": (0.5e6, 4e6), "large": (32 * 2**20, 80e6)}  # bytes of the largest tensor
 TYPES = "float32", "float64", "float16", "bfloat16"
-INTERFACES = "unix", "tcp", "adapter", "stubs"
+INTERFACES = "inprocess", "unix", "tcp", "adapter", "stubs"
+FAMILIES = {
+    **{f"`{op}`": op for op in ("cross_entropy", "log_softmax", "nll_loss", "linear_cross_entropy", "linear_top_k")},
+    "`embedding` and `embedding_bag`": "embedding",
+    "`one_hot`": "one_hot",
+    "activations, padding and blocks": r"\w*relu|pad|\w+_nd",
+    "convolutions": r"\w*conv2d",
+}
 ROUNDS, SECONDS_A_TURN, SECONDS_A_CONTENDER = 3, 0.04, 1.0
 
 
@@ -56,6 +64,7 @@ def contenders():
         lossd_server("unix") as (socket, _),
         connect(address) as by_tcp,
         connect(socket) as by_socket,
+        connect("inprocess") as inside,
         grpc.insecure_channel(
             address, [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
         ) as channel,
@@ -63,6 +72,7 @@ def contenders():
         yield (
             by_socket,
             {
+                "inprocess": lambda *work: interfaces.sdk(inside, *work),
                 "unix": lambda *work: interfaces.sdk(by_socket, *work),
                 "tcp": lambda *work: interfaces.sdk(by_tcp, *work),
                 "adapter": lambda *work: interfaces.adapter(by_socket, *work),
@@ -73,46 +83,50 @@ def contenders():
 
 def draw_work(client, name, rng, nbytes, dtype, times=1):
     draw = Draw(rng, int(nbytes), dtype, times)
-    work = WORKLOADS[name][0](draw)
+    work = WORKLOADS[name](draw)
     output = client.infer_shape(work.op, **work.inputs, **work.attributes).output
     return work, np.ones(output.shape) if "reduction" in work.attributes else draw.normal(*output.shape)
 
 
 def measure(arguments):
-    """Yields a ratio and a row of the table for each interface."""
+    """Yields a ratio, a size and a row of the table for each interface."""
     with contenders() as (client, makers):
         names = [name for name in WORKLOADS if re.search(arguments.only, name)]
         for name, size, dtype in itertools.product(names, arguments.sizes, arguments.types):
             rng = np.random.default_rng([arguments.seed, zlib.crc32(f"{name} {size} {dtype}".encode())])
             work, upstream = draw_work(client, name, rng, np.exp(rng.uniform(*np.log(SIZES[size]))), dtype)
             calls = {each: makers[each](work, upstream) for each in arguments.interfaces}
-            seconds = race({"peer": interfaces.pytorch(work, upstream)} | calls, dtype)
+            peers = {"eager": work.peer} | ({} if size == "small" else {"compiled": compiled(work.peer)})
+            peer_calls = {form: interfaces.pytorch(work, upstream, peer) for form, peer in peers.items()}
+            for call in peer_calls.values():
+                call()  # which compiles
+            seconds = race(peer_calls | calls, dtype)
+            seconds["peer"] = min(seconds[form] for form in peers)
             shapes = " by ".join(describe(work.inputs[each].shape) for each in work.learns or ["input"])
             stride = ", stride 2" * (work.attributes.get("stride") == 2)
             for interface in calls:
                 ratio = seconds["peer"] / seconds[interface]
                 times = map(milliseconds, (seconds[interface], seconds["peer"]))
-                row = (
-                    name,
-                    shapes + stride,
-                    dtype,
-                    interface,
-                    *times,
-                    f"{ratio:.2f}×",
-                    verdict(name, size, interface, seconds),
-                )
+                row = name, shapes + stride, dtype, interface, *times, f"{ratio:.2f}×"
                 print(*row, sep="  ", file=sys.stderr)
-                yield ratio, row
+                yield ratio, size, row
 
 
-def verdict(name, size, interface, seconds):
-    target = WORKLOADS[name][1]
-    if size == "large" and interface == "unix" and target:
-        return f"{'meets' if seconds['peer'] >= target * seconds['unix'] else 'MISSES'} {target}×"
-    if size == "large" and interface == "adapter" and name.startswith("cross_entropy") and "unix" in seconds:
-        share = seconds["adapter"] / seconds["unix"]
-        return f"{'meets' if share <= 1.25 else 'MISSES'} 1.25 of the SDK's time: {share:.2f}"
-    return ""
+def print_summary(results, arguments):
+    def cells(chosen, statistic):
+        by_interface = [[ratio for ratio, _, row in chosen if row[3] == each] for each in arguments.interfaces]
+        return map(statistic, by_interface)
+
+    print_heading("Median", *arguments.interfaces)
+    for size in arguments.sizes:
+        print_row(
+            size,
+            *cells([each for each in results if each[1] == size], lambda ratios: f"{statistics.median(ratios):.2f}×"),
+        )
+    print_heading("Large, worst and median", *arguments.interfaces)
+    for family, pattern in FAMILIES.items():
+        if chosen := [each for each in results if each[1] == "large" and re.match(pattern, each[2][0])]:
+            print_row(family, *cells(chosen, lambda ratios: f"{min(ratios):.2f}× and {statistics.median(ratios):.2f}×"))
 
 
 if __name__ == "__main__":
@@ -124,6 +138,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print(f"Seed {arguments.seed}", flush=True)
     rows = sorted(measure(arguments))
-    print_heading("Work", "Shape", "Type", "Interface", "lossd", "PyTorch", "Ratio", "Target")
-    for _, row in rows:
+    print_heading("Work", "Shape", "Type", "Interface", "lossd", "PyTorch", "Ratio")
+    for _, _, row in rows:
         print_row(*row)
+    print_summary(rows, arguments)
