@@ -121,11 +121,15 @@ class InProcessTransport(Transport):
             first = self._engine.compute(header, arrays, timeout)
             if first.done() and not isinstance(first.exception(), Overloaded):
                 return first.result()
+
+        def cancel_first(task: object) -> None:
+            """For a task that is cancelled before it has begun."""
+            if not first.done():
+                self._embedded.soon(first.cancel)
+
         again = functools.partial(self._engine.compute, header, arrays, timeout)
         task = self._schedule(self._until_done("the call", again, timeout, first))
-        task.add_done_callback(
-            lambda task: task.cancelled() and self._embedded.soon(first.cancel)
-        )  # it may not have begun
+        task.add_done_callback(cancel_first)
         return task
 
     def _schedule(self, work: Coroutine[None, None, Result]) -> concurrent.futures.Future[Result]:

@@ -95,9 +95,15 @@ class EmbeddedEngine:
 
     def _run(self) -> None:
         atexit.register(self.close)
-        # In the end a runner cancels all other tasks, and starts a thread, which Python refuses while it exits.
-        with contextlib.suppress(RuntimeError), asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-            runner.run(self._stopping.wait())
+        with contextlib.closing(self.loop):
+            self.loop.run_until_complete(self._serve())
+        atexit.unregister(self.close)
+
+    async def _serve(self) -> None:
+        await self._stopping.wait()
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
         if engine := vars(self).pop("engine", None):
             engine.close()
-        atexit.unregister(self.close)
