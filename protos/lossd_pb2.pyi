@@ -392,7 +392,7 @@ class ReplyHeader(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., compact: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class CallFrame(_message.Message):
-    __slots__ = ("id", "header", "data", "timeout", "session", "regions", "result_regions")
+    __slots__ = ("id", "header", "data", "timeout", "session", "regions", "result_regions", "is_filling")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -400,6 +400,7 @@ class CallFrame(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     RESULT_REGIONS_FIELD_NUMBER: _ClassVar[int]
+    IS_FILLING_FIELD_NUMBER: _ClassVar[int]
     id: int
     header: bytes
     data: _containers.RepeatedScalarFieldContainer[bytes]
@@ -407,23 +408,34 @@ class CallFrame(_message.Message):
     session: bytes
     regions: _containers.RepeatedScalarFieldContainer[int]
     result_regions: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., timeout: _Optional[float] = ..., session: _Optional[bytes] = ..., regions: _Optional[_Iterable[int]] = ..., result_regions: _Optional[_Iterable[int]] = ...) -> None: ...
+    is_filling: bool
+    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., timeout: _Optional[float] = ..., session: _Optional[bytes] = ..., regions: _Optional[_Iterable[int]] = ..., result_regions: _Optional[_Iterable[int]] = ..., is_filling: _Optional[bool] = ...) -> None: ...
 
 class ReplyFrame(_message.Message):
-    __slots__ = ("id", "header", "data", "regions", "error", "room")
+    __slots__ = ("id", "header", "data", "regions", "error", "room", "streamed_input")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_INPUT_FIELD_NUMBER: _ClassVar[int]
     id: int
     header: bytes
     data: _containers.RepeatedScalarFieldContainer[bytes]
     regions: _containers.RepeatedScalarFieldContainer[int]
     error: Error
     room: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., regions: _Optional[_Iterable[int]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., room: _Optional[_Iterable[int]] = ...) -> None: ...
+    streamed_input: int
+    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., regions: _Optional[_Iterable[int]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., room: _Optional[_Iterable[int]] = ..., streamed_input: _Optional[int] = ...) -> None: ...
+
+class Filled(_message.Message):
+    __slots__ = ("id", "bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    bytes: int
+    def __init__(self, id: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "reason", "message", "request_id")
@@ -438,16 +450,18 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., reason: _Optional[str] = ..., message: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class StreamRequest(_message.Message):
-    __slots__ = ("chunk_id", "chunk", "frames", "cancels")
+    __slots__ = ("chunk_id", "chunk", "frames", "cancels", "filled")
     CHUNK_ID_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     CANCELS_FIELD_NUMBER: _ClassVar[int]
+    FILLED_FIELD_NUMBER: _ClassVar[int]
     chunk_id: int
     chunk: bytes
     frames: _containers.RepeatedCompositeFieldContainer[CallFrame]
     cancels: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, chunk_id: _Optional[int] = ..., chunk: _Optional[bytes] = ..., frames: _Optional[_Iterable[_Union[CallFrame, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+    filled: _containers.RepeatedCompositeFieldContainer[Filled]
+    def __init__(self, chunk_id: _Optional[int] = ..., chunk: _Optional[bytes] = ..., frames: _Optional[_Iterable[_Union[CallFrame, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., filled: _Optional[_Iterable[_Union[Filled, _Mapping]]] = ...) -> None: ...
 
 class StreamResponse(_message.Message):
     __slots__ = ("chunk_id", "chunk", "frames")

@@ -1,6 +1,7 @@
 """A call of an op, from its header to its answer."""
 
 import asyncio
+import bisect
 import enum
 import itertools
 import math
@@ -63,6 +64,7 @@ class Call:
     _state = State.OPEN
     _header = CheckedHeader("Stream", "unknown", "")  # until it is checked
     _lease: Lease | None = None
+    _missing_bytes = 0  # of the streamed input
     _reserved = _reserved_on_device = 0
     _queue_seconds = _compute_seconds = 0.0
 
@@ -109,6 +111,18 @@ class Call:
         else:
             self._state = State.PREPARING
             self._preparing = self._resources.loop.create_task(self._prepare(inputs, exposed))
+
+    def expect(self, missing_bytes: int) -> None:
+        """So many of the streamed input's last bytes have yet to arrive. Say so before `start`, and then until 0."""
+        self._missing_bytes = missing_bytes
+        if self._state is State.RUNNING and self._job.withheld:
+            stage, slices = self._job.stage, self._job.stage.slices
+            if missing_bytes:
+                assert stage.prefix_bytes
+                assert self.plan.streamed_input is not None
+                arrived = self.plan.inputs[self.plan.streamed_input].nbytes - missing_bytes
+                slices = bisect.bisect(range(slices - 1), arrived, key=stage.prefix_bytes)  # the last waits for all
+            self._resources.scheduler.release(self._job, slices)
 
     def fail(self, error: Exception) -> None:
         """End the call, as soon as no thread works on it. One that has begun to add to a gradient goes on."""
@@ -182,7 +196,9 @@ class Call:
             return self._answer()
         deadline = math.inf if self.plan.signature.accumulated else self._deadline
         self._state, self._job = State.RUNNING, Job(itertools.chain([first], rest), deadline, self._on_done)
-        return self._resources.scheduler.submit(self._job)
+        self._job.withheld = first.slices if self._missing_bytes else 0
+        self._resources.scheduler.submit(self._job)
+        return self.expect(self._missing_bytes) if self._missing_bytes else None
 
     def _add_results(self, specs: Mapping[str, Spec]) -> None:
         memory = self._resources.memory

@@ -37,6 +37,7 @@ class Plan:
     inputs: tuple[Slot, ...]  # those that are sent
     input_names: tuple[str, ...]
     integer_inputs: tuple[int, ...]  # their places among those
+    streamed_input: int | None  # the place of one on which work can begin before all of it has arrived
     omitted: Mapping[str, Array]  # zeros that take no memory
     results: tuple[Slot, ...]  # but for those whose size depends on values
     result_names: tuple[str, ...]
@@ -136,6 +137,7 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
         program=program,
         inputs=tuple(sent.values()),
         input_names=tuple(sent),
+        streamed_input=None if accumulated else places.get(program.streams or ""),
         integer_inputs=tuple(places[name] for name, slot in sent.items() if slot.dtype.kind in "iu"),
         omitted={name: _zeros(slots[name]) for name in signature.omitted},
         results=results,

@@ -50,6 +50,12 @@ class Placement:
             return []
         return [size if size >= LARGE_BYTES else 0 for size in self._own_bytes]
 
+    def streamed_bytes(self) -> int:
+        """The size of the input whose region is still being filled."""
+        if (place := self._plan.streamed_input) is None or not self._regions[place]:
+            raise InvalidArgument("is_filling needs the input that a reply's streamed_input named, in a region.")
+        return self._plan.inputs[place].nbytes
+
     def realise(self, memory: HostMemory, regions: Regions) -> Tensors:
         inputs, results, awaited = [], [], []
         for slot, inline, region in zip(self._plan.inputs, self._data, self._regions, strict=True):

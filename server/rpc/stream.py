@@ -31,7 +31,6 @@ _STALL_SECONDS = 3.0
 class _Upload:
     tensors: Tensors
     assembly: framing.Assembly
-    expiry: asyncio.TimerHandle | None
 
 
 class _StreamCall:
@@ -40,7 +39,9 @@ class _StreamCall:
     is_replying = False
     _regions_wanted: Sequence[int] = ()  # for its results, with which it will come again
     _result_regions: Sequence[int] | None = None  # if some results may be large
-    _upload: _Upload | None = None
+    _upload: _Upload | None = None  # while chunks are to come
+    _unfilled = 0  # bytes of a region that the caller is still filling
+    _expiry: asyncio.TimerHandle | None = None  # of a call that waits for either
 
     def __init__(self, stream: "Stream", call_id: int, timeout: float | None) -> None:
         self._stream, self.id, self._timeout = stream, call_id, timeout
@@ -66,28 +67,37 @@ class _StreamCall:
             return
         tensors = placement.realise(memory, self._stream.regions)
         self._result_regions = placement.result_regions
-        if not tensors.awaited:
+        if frame.is_filling:
+            self._unfilled = placement.streamed_bytes()
+            call.expect(self._unfilled)
+        if timeout and (tensors.awaited or self._unfilled):
+            late = DeadlineExceeded("the call's deadline passed before its last chunk.")
+            self._expiry = asyncio.get_running_loop().call_later(timeout, call.fail, late)
+        if tensors.awaited:
+            memory.budget.reclaim()
+            self._upload = _Upload(tensors, framing.Assembly(tensors.awaited))
+        else:
             call.start(tensors.inputs, tensors.results, tensors.exposed)
-            return
-        memory.budget.reclaim()
-        late = DeadlineExceeded("the call's deadline passed before its last chunk.")
-        expiry = asyncio.get_running_loop().call_later(timeout, call.fail, late) if timeout else None
-        self._upload = _Upload(tensors, framing.Assembly(tensors.awaited), expiry)
 
     def feed(self, chunk: bytes | memoryview) -> None:
         if self._upload and self._upload.assembly.feed(chunk):
-            tensors = self._end_upload(self._upload)
+            tensors, self._upload = self._upload.tensors, None
             try:
                 self._call.start(tensors.inputs, tensors.results, tensors.exposed)
             except Exception as error:
                 self.fail(error)
 
+    def fill(self, nbytes: int) -> None:
+        if self._unfilled and (place := self._call.plan.streamed_input) is not None:
+            self._unfilled = max(0, min(self._unfilled, self._call.plan.inputs[place].nbytes - nbytes))
+            self._call.expect(self._unfilled)
+
     def awaits_chunks(self) -> bool:
-        return self._upload is not None
+        return self._upload is not None or self._unfilled > 0
 
     def starve(self) -> None:
         """No more chunks will come."""
-        if self._upload:
+        if self.awaits_chunks():
             self.fail(InvalidArgument("the stream ended before the call's last chunk."))
 
     def close(self, error: LossdError | None = None) -> None:
@@ -95,16 +105,10 @@ class _StreamCall:
         self._call.error = self._call.error or error
         self._call.close(is_counted=not self._regions_wanted)
 
-    def _end_upload(self, upload: _Upload) -> Tensors:
-        self._upload = None
-        if upload.expiry:
-            upload.expiry.cancel()
-        return upload.tensors
-
     def _answer(self, call: Call) -> None:
-        stream = self._stream
-        if self._upload:
-            self._end_upload(self._upload)
+        stream, self._upload, self._unfilled = self._stream, None, 0
+        if self._expiry:
+            self._expiry.cancel()
         if self._regions_wanted:
             return stream.send(self, {"id": self.id, "room": self._regions_wanted})
         if call.error or stream.verbose:
@@ -116,6 +120,7 @@ class _StreamCall:
             frame["data"] = [array.tobytes() for array in call.results.values()]
             return stream.send(self, frame)
         late, chunked = len(call.results) - len(self._result_regions), []
+        frame["streamed_input"] = call.plan.streamed_input
         frame["data"], frame["regions"] = [], [*self._result_regions, *[0] * late]
         for array, region in zip(call.results.values(), frame["regions"], strict=True):
             inline = not region and array.nbytes < LARGE_BYTES
@@ -211,6 +216,10 @@ class Stream:
         for call_id in envelope.cancels[:]:
             if call_id in self._calls:
                 self._cancel(self._calls[call_id])
+        for filled in envelope.filled[:]:
+            if filled.id in self._calls:
+                self._chunks += 1
+                self._calls[filled.id].fill(filled.bytes)
         if chunk and chunk_id in self._calls:
             self._chunks += 1
             self._calls[chunk_id].feed(chunk)

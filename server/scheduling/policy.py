@@ -40,6 +40,10 @@ class WorkQueue(Generic[Item]):
             if batch_group:
                 self._groups[item] = batch_group
 
+    def extend(self, item: Item, slices: range) -> None:
+        """Add some slices of a large request, whether or not its earlier ones have left."""
+        self._large[item] = [*self._large.get(item, ()), *slices]
+
     def remove(self, item: Item) -> None:
         self.small_cost -= self._small.pop(item, 0)
         self._large.pop(item, None)

@@ -33,6 +33,7 @@ class Job:
     started: float = math.inf
     ended: float = 0.0
     running: int = 0  # slices
+    withheld: int = 0  # the last slices of its first stage, whose input has yet to arrive
     stage: Stage = field(init=False)  # the one in the queue
 
 
@@ -63,7 +64,15 @@ class Scheduler:
         with self._lock:
             if self._queue:
                 self._overtaken_until = job.queued + _COURTESY_SECONDS
-            self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
+            if not job.withheld:
+                self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
+
+    def release(self, job: Job, slices: int) -> None:
+        """Let the first slices of a job run, which was submitted with all of them withheld."""
+        with self._lock:
+            if job.withheld and (released := range(job.stage.slices - job.withheld, slices)):
+                job.withheld -= len(released)
+                self._queue.extend(job, released)
 
     def dispatch(self) -> None:
         """Run what has been submitted: here if that is less work than waking a thread, and else on the threads."""
@@ -102,7 +111,7 @@ class Scheduler:
     def cancel(self, job: Job, error: LossdError) -> None:
         """Run no more of a job. It is done once its slices that have started have ended."""
         with self._lock:
-            waiting = job in self._queue and not job.running
+            waiting = self._has_more(job) and not job.running
             self._fail(job, error)
         if waiting:
             job.done(job)
@@ -153,7 +162,7 @@ class Scheduler:
             for job, _ in batch:
                 job.running -= 1
                 job.ended = now
-            idle = [job for job, _ in batch if not job.running and job not in self._queue]
+            idle = [job for job, _ in batch if not job.running and not self._has_more(job)]
         return list(filter(self._advance, idle))
 
     def _advance(self, job: Job) -> bool:
@@ -177,8 +186,11 @@ class Scheduler:
             job.error = as_failure(error)
         return False
 
+    def _has_more(self, job: Job) -> bool:
+        return job in self._queue or job.withheld > 0
+
     def _fail(self, job: Job, error: LossdError) -> None:
-        job.error = job.error or error
+        job.error, job.withheld = job.error or error, 0
         self._queue.remove(job)
 
     def _deliver(self, jobs: list[Job]) -> None:

@@ -22,6 +22,16 @@ def test_a_lone_request_leaves_at_once():
     assert drain(queue_of(a=(1, 1))) == ["a0"]
 
 
+def test_a_request_may_be_given_its_slices_a_few_at_a_time():
+    queue = queue_of()
+    queue.extend("a", range(2))
+    assert queue.take() == [("a", 0)]
+    queue.extend("a", range(2, 3))
+    assert drain(queue) == ["a1", "a2"]
+    queue.extend("a", range(3, 4))
+    assert drain(queue) == ["a3"]
+
+
 def test_an_empty_queue_gives_an_empty_batch():
     assert queue_of().take() == []
 

@@ -123,3 +123,36 @@ def scarce_descriptors(pid):
         yield
     finally:
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+
+
+def start_filling(session, stream):
+    """A call of five slices of 522 rows, whose region holds NaN so far."""
+    logits, target = problem(2600, 996)
+    region, shared = session.share(np.full_like(logits, np.nan))
+    fields = {"session": session.token, "data": [b"", target.tobytes()], "regions": [region, 0], "is_filling": True}
+    stream.send(call_frame(1, logits, target, **fields))
+    return logits, target, shared
+
+
+def test_a_call_works_on_the_part_of_its_region_that_is_filled(gated, gated_client, new_session, stream):
+    logits, target, shared = start_filling(new_session(), stream)
+    for start, end, rows_done in (0, 500, 0), (500, 1100, 1044), (1100, 2599, 2088), (2599, 2600, 2600):
+        shared[start:end] = logits[start:end]
+        stream.send(filled=[{"id": 1, "bytes": logits[:end].nbytes}])
+        eventually(lambda rows_done=rows_done: sum(map(sum, gated.batches())) == rows_done)
+    assert stream.reply().streamed_input == 0
+    np.testing.assert_array_equal(shared, gated_client.cross_entropy(logits, target).grad)
+
+
+@pytest.mark.parametrize(("end", "reason"), [("cancel", "CANCELLED"), ("finish", "INVALID_ARGUMENT")])
+def test_a_call_whose_region_is_never_filled_ends_with_its_caller(gated, new_session, stream, end, reason):
+    start_filling(new_session(), stream)
+    stream.send(filled=[{"id": 1, "bytes": 5 * 2**20}])
+    eventually(gated.batches)
+    stream.send(cancels=[1]) if end == "cancel" else stream.finish()
+    assert stream.reply().error.reason == reason
+
+
+def test_only_a_region_can_be_filling(stream):
+    stream.send(call_frame(1, LOGITS, TARGET, is_filling=True))
+    assert "is_filling needs" in stream.reply().error.message
