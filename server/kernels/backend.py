@@ -231,6 +231,9 @@ class Backend(Hashable, Protocol):
         transpose of a contiguous one. No size is 0.
         """
 
+    def batched_matmul(self, a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        """The (G, M, N) products of (G, M, K) and (G, K, N) real matrices, which have any strides."""
+
     def softmax_terms(
         self,
         first: int,

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from lossd.server.kernels.backend import DeviceArray, Launch, arithmetic_type
+
+from . import blas
 
 
 class CpuBackend:
@@ -21,7 +22,7 @@ class CpuBackend:
 
     def __init__(self, workers: int) -> None:
         self.workers = self.units = workers
-        threadpool_limits(1, "blas")  # each worker has a core to itself, so BLAS needs no threads of its own
+        self._one_thread = blas.one_thread()
         from . import depthwise, gather, optimize, rectify, softmax, tiled_softmax
 
         self.row_softmax: Callable[..., None] = softmax.row_softmax
@@ -34,10 +35,15 @@ class CpuBackend:
         self.squared_norm: Callable[..., None] = optimize.squared_norm
 
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, add: bool = False) -> None:
-        if add:
-            out += a @ b
-        else:
-            np.matmul(a, b, out)
+        with self._one_thread:
+            if add:
+                out += a @ b
+            else:
+                np.matmul(a, b, out)
+
+    def batched_matmul(self, a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        with self._one_thread:
+            return a @ b
 
     def run(self, launches: Sequence[Launch]) -> None:
         head = launches[0]

@@ -113,6 +113,9 @@ class CudaBackend:
     def matmul(self, a: DeviceArray, b: DeviceArray, out: DeviceArray, *, add: bool = False) -> None:
         products.matmul(self.xp, a, b, out, add)
 
+    def batched_matmul(self, a: DeviceArray, b: DeviceArray) -> DeviceArray:
+        return self.xp.matmul(a, b)
+
     def softmax_terms(self, first: int, **arrays: Any) -> None:
         tiled_softmax.softmax_terms(self._kernels, first, **arrays)
 

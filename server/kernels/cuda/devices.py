@@ -24,12 +24,15 @@ class Gpu(NamedTuple):
     shared_bytes: int  # of each multiprocessor
 
 
-def import_cupy() -> Any:
-    """CuPy fails without a cache that it can write, unless it is told to keep its kernels in memory."""
+def import_cupy(*, owns_process: bool = True) -> Any:
+    """CuPy fails without a cache that it can write, unless it is told to keep its kernels in memory.
+
+    Only the environment can tell it, so in somebody else's process its cache is left to them.
+    """
     folder = cache_folder("cupy", variable="CUPY_CACHE_DIR")
-    if unwritable := _write_error(folder):
+    if unwritable := owns_process and _write_error(folder):
         os.environ.update(CUPY_CACHE_IN_MEMORY="1", CUPY_CACHE_DIR="/")  # which must exist, though it is not used
-    else:
+    elif owns_process:
         os.environ.update(CUPY_CACHE_DIR=str(folder))
     try:
         cupy = importlib.import_module("cupy")

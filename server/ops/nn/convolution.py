@@ -61,7 +61,7 @@ class _Direct:
         is_last = images.strides[1] == images.itemsize and outputs == 1 and groups >= backend.fewest_channels_last
         is_last &= all(
             taps * features <= _MOST_TABLED_TERMS
-            for taps, features in zip(arrays["filters"].shape[3:], arrays["features"].shape[3:])
+            for taps, features in zip(arrays["filters"].shape[3:], arrays["features"].shape[3:], strict=True)
         )
         orders = {name: axes if is_last else range(5) for name, axes in CHANNELS_LAST.items()}
         views = {name: array.transpose(*orders[name]) for name, array in arrays.items()}
@@ -85,7 +85,7 @@ class _ByPatches:
     def features(self, images: DeviceArray, filters: DeviceArray, out: DeviceArray) -> None:
         whole = padded(self._backend, images, self._margins, filters.dtype)
         for patches, band in self._bands(whole, filters, out):
-            product = self._xp.matmul(_matrices(filters, 2), _matrices(patches, 4))
+            product = self._backend.batched_matmul(_matrices(filters, 2), _matrices(patches, 4))
             convert(self._backend, product.reshape(band.shape), band)
 
     def grad_filters(self, images: DeviceArray, out: DeviceArray, features: DeviceArray) -> None:
@@ -93,13 +93,13 @@ class _ByPatches:
         total[...] = 0
         for patches, band in self._bands(whole, out, features):
             upstream = _matrices(converted(self._backend, band, out.dtype), 2)
-            total += self._xp.matmul(upstream, _matrices(patches, 4).swapaxes(1, 2))
+            total += self._backend.batched_matmul(upstream, _matrices(patches, 4).swapaxes(1, 2))
 
     def grad_images(self, out: DeviceArray, filters: DeviceArray, features: DeviceArray) -> None:
         whole = self._xp.zeros(grown(out.shape, self._margins), filters.dtype)
         for patches, band in self._bands(whole, filters, features):
             upstream = _matrices(converted(self._backend, band, filters.dtype), 2)
-            terms = self._xp.matmul(_matrices(filters, 2).swapaxes(1, 2), upstream).reshape(patches.shape)
+            terms = self._backend.batched_matmul(_matrices(filters, 2).swapaxes(1, 2), upstream).reshape(patches.shape)
             # Patches overlap, but no two of one tap's elements do.
             for row in range(filters.shape[3]):
                 for column in range(filters.shape[4]):
@@ -115,7 +115,8 @@ class _ByPatches:
         count, _, _, height, width = features.shape
         by_image, by_group, by_channel, *by_pixel = whole.strides
         by_tap, by_step = (
-            [a * b for a, b in zip(by_pixel, each)] for each in (self._window.dilation, self._window.stride)
+            [a * b for a, b in zip(by_pixel, each, strict=True)]
+            for each in (self._window.dilation, self._window.stride)
         )
         patches = self._xp.lib.stride_tricks.as_strided(
             whole, (groups, channels, *taps, count, height, width), (by_group, by_channel, *by_tap, by_image, *by_step)
