@@ -158,7 +158,7 @@ class Backend(Hashable, Protocol):
             grad_probabilities = −scale·(1−ε)·w ⊙ log softmax(z)
 
         where 0·∞ is 0. A position labelled `ignore_index` has zero loss and gradient, and all other labels
-        must be in range. The logarithm is log1p of the terms beside the peak's, so that a loss near 0
+        must be in range. The logarithm is log1p of the terms beside the largest, so that a loss near 0
         keeps its digits, as does its gradient under plain labels. Outputs that are left out are not computed.
 
         Arrays with a class axis have any float type and strides, and a gradient may lie over its input.
@@ -240,21 +240,22 @@ class Backend(Hashable, Protocol):
         *,
         logits: DeviceArray,
         labels: DeviceArray,
-        peak: DeviceArray,
-        total: DeviceArray,
-        picked: DeviceArray,
+        max: DeviceArray,
+        sum_exp: DeviceArray,
+        target_logit: DeviceArray,
         out: DeviceArray,
-        sums: DeviceArray | None = None,
+        sum_exp_row: DeviceArray | None = None,
     ) -> None:
         """Fold a tile of (rows, classes) logits, whose first class is `first`, into each row's running softmax.
 
-            peak    rises to the row's largest logit, and `total` and `sums` shrink by exp(old − new peak)
-            out     = exp(logits − peak)
-            total  += Σ out, before it is rounded
-            picked  = the label's logit, in rows whose label lies in the tile
+            max           (rows)           rises to the largest logit, and both sums shrink by exp(old − new max)
+            out           (rows, classes)  = exp(logits − max)
+            sum_exp       (rows)           += Σ out, before it is rounded
+            sum_exp_row   (rows, width)    only shrinks: the caller adds its product of `out`
+            target_logit  (rows)           = the label's logit, in rows whose label lies in the tile
 
-        While a row's peak is −∞ its `out` is 0. NaN or +∞ makes its total NaN, and NaN its peak too, for good.
-        All arrays are contiguous and real, but that `total` is float64, `labels` are int64, and `out` has a
+        While a row's max is −∞ its `out` is 0. NaN or +∞ makes its `sum_exp` NaN, and NaN its max too, for good.
+        All arrays are contiguous and real, but that `sum_exp` is float64, `labels` are int64, and `out` has a
         `factor_type`. It may be `logits`.
         """
 
@@ -266,12 +267,12 @@ class Backend(Hashable, Protocol):
         labels: DeviceArray,
         shift: DeviceArray,
         factor: DeviceArray,
-        share: DeviceArray,
+        target_weight: DeviceArray,
         out: DeviceArray,
     ) -> None:
-        """out = factor·exp(logits − shift), less `share` at the row's label, for a tile as in `softmax_terms`.
+        """out = factor·exp(logits − shift), less `target_weight` at the label, for a tile as in `softmax_terms`.
 
-        `shift`, `factor` and `share` have a real value for each row. No logit exceeds its shift but by rounding.
+        `shift`, `factor` and `target_weight` are real and shaped (rows).
         """
 
     def optimize(

@@ -1,10 +1,19 @@
 """linear_cross_entropy and linear_top_k against PyTorch."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
+import torch
+from support.launches import prepare, run_stages
 from support.oracle import FLOATS, assert_close, check_op, check_refused, normal, pick
+
+from lossd.server.kernels.cpu import CpuBackend
+from lossd.server.ops.core.attributes import check_attributes
+from lossd.server.ops.head.declarations import LINEAR_CROSS_ENTROPY
+from lossd.server.ops.head.loss import HeadLoss, RowLoss
+from lossd.server.ops.head.partials import partial_state
 
 # Positions, width and classes for each way in which a head is cut up on the CPU.
 REGIMES = {
@@ -51,10 +60,85 @@ def test_a_head_with_random_options(client, device, rng, regime, dtype):
 
 
 def test_spans_of_classes_merge(client, rng):
-    """The head is cut by its own size, so a wide one is cut for two rows too."""
+    """The server's results, which are checked against PyTorch, come again from a back end that cuts finer."""
+    backend = CpuBackend(workers=3)
     for _ in range(4):
-        head, options = draw_head(rng, (2,), 400, 700), draw_options(rng, (2,), 700, "float32")
-        check_op(client, rng, "linear_cross_entropy", **head, **options)
+        head, options = draw_head(rng, (2,), 400, 1100), draw_options(rng, (2,), 1100, "float32")
+        out, upstream, grads = check_op(client, rng, "linear_cross_entropy", **head, **options)
+        expected = dict(out.items()) | {f"grad_{name}": gradient for name, gradient in grads.items()}
+        del options["outputs"]
+        arguments = head | options | {"grad_output": upstream}
+        program, inputs, results = prepare(backend, "linear_cross_entropy", expected, arguments)
+        launches = run_stages(backend, program.stages(inputs, results))
+        spans = [each.options.classes for each in launches if each.kernel is partial_state]
+        assert spans == [range(384), range(384, 768), range(768, 1100)]
+        for name, result in results.items():
+            assert_close(result, expected[name])
+
+
+def half_of(call, classes):
+    """One masked class more takes the targets of the other half, since the op knows no others than its own."""
+    target, count = call["target"], classes.stop - classes.start
+    if target.ndim == 2:
+        target = np.column_stack([target[:, classes], target.sum(axis=1) - target[:, classes].sum(axis=1)])
+    else:
+        is_own = (classes.start <= target) & (target < classes.stop)
+        target = np.where(target == -100, -100, np.where(is_own, target - classes.start, count))
+    return call | {
+        "linear_weight": np.pad(call["linear_weight"][classes], [(0, 1), (0, 0)]),
+        "linear_bias": np.pad(call["linear_bias"][classes], (0, 1), constant_values=-np.inf),
+        "target": target,
+    }
+
+
+@pytest.mark.parametrize("is_soft", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "offset", "options"),
+    [
+        ("float32", 0, {"z_loss": 0.1, "softcap": 5.0, "logit_scale": 0.5}),
+        ("float64", 0, {"z_loss": 0.1}),
+        *[("float32", offset, {}) for offset in (3e6, 2**31, -1e12, 1e30)],
+    ],
+)
+def test_halves_of_a_head_have_its_gradients_given_its_normalizer(client, rng, is_soft, dtype, offset, options):
+    """Small integers make the logits the same however the products are summed."""
+    shapes = {"input": (6, 3), "linear_weight": (40, 3), "linear_bias": 40}
+    call = {name: rng.integers(-2, 3, shape).astype(dtype) for name, shape in shapes.items()} | options
+    call["linear_bias"] += offset
+    call["target"] = rng.dirichlet(np.ones(40), 6) if is_soft else np.array([0, 39, -100, 24, 25, 7])
+    normalizer = client.forward("linear_cross_entropy", outputs="normalizer", **call).normalizer
+    names = [*shapes, *["target"] * is_soft]
+    whole = client.backward("linear_cross_entropy", 2.0, gradients=names, **call)
+
+    for wanted in names, ["linear_weight", "linear_bias"]:
+        backward = functools.partial(client.backward, "linear_cross_entropy", 2.0, gradients=wanted)
+        halves = [backward(normalizer=normalizer, **half_of(call, each)) for each in (slice(0, 25), slice(25, 40))]
+        for name in wanted:
+            first, second = (half[name] for half in halves)
+            if name == "input":
+                joined = first + second
+            else:
+                joined = (
+                    np.hstack([first[:, :-1], second[:, :-1]]) if name == "target" else np.r_[first[:-1], second[:-1]]
+                )
+            assert_close(joined, whole[name], arithmetic=np.dtype(dtype))
+
+
+def test_another_loss_is_one_function(rng):
+    def focal(options, label_weight, lse, label_nll, soft_nll):
+        miss = -np.expm1(-label_nll)
+        return RowLoss(miss**2 * label_nll, 0.0, miss**2 + 2 * miss * (1 - miss) * label_nll, 0.0)
+
+    head, labels = {"input": normal(rng, (5, 3), "float64"), "linear_weight": rng.random((9, 3))}, np.arange(5)
+    hidden, matrix = (torch.tensor(each, requires_grad=True) for each in head.values())
+    nll = torch.nn.functional.cross_entropy(hidden @ matrix.T, torch.tensor(labels), reduction="none")
+    (expected := ((1 - torch.exp(-nll)) ** 2 * nll).mean()).backward()
+
+    backend, attributes = CpuBackend(workers=1), check_attributes(LINEAR_CROSS_ENTROPY.attributes, {}, [])
+    results = {"output": np.empty(()), "grad_input": np.empty((5, 3)), "grad_linear_weight": np.empty((9, 3))}
+    run_stages(backend, HeadLoss(backend, attributes, head | {"target": labels}, results, focal).stages())
+    for result, wanted in zip(results.values(), (expected.detach(), hidden.grad, matrix.grad), strict=True):
+        assert_close(result, wanted)
 
 
 def test_the_normalizer_gives_the_same_gradient_of_the_head(client, rng):

@@ -5,8 +5,12 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from lossd.protos.tensors import Spec
 from lossd.server.kernels import Launch, Shared, SoftmaxOptions
 from lossd.server.kernels.cuda import CudaBackend
+from lossd.server.ops import OPS
+from lossd.server.ops.core.attributes import check_attributes
+from lossd.server.ops.core.declaration import gradient_of
 from lossd.server.ops.loss.softmax import row_softmax
 
 from . import references
@@ -15,6 +19,31 @@ from .oracle import arithmetic_type, assert_close
 
 def cuda_backend(cupy, **settings):
     return CudaBackend(cupy, 0, **{"threads": 2, "most_pinned_bytes": 2**25} | settings)
+
+
+def prepare(backend, op, wanted, arguments):
+    """An op's program, with the inputs among `arguments` and arrays for the results that are `wanted`."""
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    specs, problems = {name: Spec(array.shape, array.dtype) for name, array in inputs.items()}, []
+    given = {name: value for name, value in arguments.items() if name not in inputs and value is not None}
+    attributes = check_attributes(OPS[op].attributes, given, problems)
+    known = {**OPS[op].shapes(specs, attributes, problems), **{gradient_of(name): specs[name] for name in specs}}
+    assert not problems
+    results = {name: np.full(known[name].shape, -99, known[name].dtype) for name in wanted}
+    return OPS[op].prepare(specs, attributes, wanted, backend), inputs, results
+
+
+def run_slice(backend, stage, index):
+    backend.run([launch := stage.launch(index)])
+    if stage.collect:
+        stage.collect(index, launch)
+    return launch
+
+
+def run_stages(backend, stages):
+    """Returns their launches."""
+    with np.errstate(all="ignore"):
+        return [run_slice(backend, stage, index) for stage in stages for index in range(stage.slices)]
 
 
 def call(backend, primitive, *arguments, skew=0, over=None, **named):

@@ -165,9 +165,11 @@ def space_to_batch_nd(input, block_shape, pad_before=None, pad_after=None, pad_v
 
 def batch_to_space_nd(input, block_shape, crop_begin=None, crop_end=None):
     rank, zeros = len(block_shape), [0] * len(block_shape)
-    space = [size * block for size, block in zip(input.shape[1:], block_shape)]
+    space = [size * block for size, block in zip(input.shape[1 : 1 + rank], block_shape, strict=True)]
     whole = input.new_empty(len(input) // math.prod(block_shape), *space, *input.shape[1 + rank :])
-    for part, values in zip(_strided_parts(block_shape), input.split(len(whole))):
+    for part, values in zip(_strided_parts(block_shape), input.split(len(whole)), strict=True):
         whole[part] = values
-    crops = [slice(begin, size - end) for size, begin, end in zip(space, crop_begin or zeros, crop_end or zeros)]
+    crops = [
+        slice(begin, size - end) for size, begin, end in zip(space, crop_begin or zeros, crop_end or zeros, strict=True)
+    ]
     return {"output": whole[:, *crops]}

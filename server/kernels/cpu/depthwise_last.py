@@ -105,8 +105,10 @@ _ROLES = {"features": (2, 0, 1), "images": (0, 2, 1), "filters": (1, 0, 2)}  # t
 def depthwise_channels_last(window: Window, computes: str, **arrays: NDArray[Any]) -> None:
     ordered = [arrays[name].transpose(axes) for name, axes in CHANNELS_LAST.items()]
     tables: list[NDArray[Any]] = []
-    for axis, options in enumerate(zip(*window), 1):
-        sizes, steps = zip(*[(array.shape[axis], array[:1, :1, : 1 if axis == 2 else None].size) for array in ordered])
+    for axis, options in enumerate(zip(*window, strict=True), 1):
+        sizes, steps = zip(
+            *[(array.shape[axis], array[:1, :1, : 1 if axis == 2 else None].size) for array in ordered], strict=True
+        )
         tables += _terms(computes, sizes, steps, *options)
     out, *factors = (ordered[place] for place in _ROLES[computes])
     if computes == "filters":

@@ -39,7 +39,7 @@ from .simd.tiles import Group, Operand, View
 # Tile elements that are summed in the arithmetic type before the sum moves on in float64.
 _BLOCK = 16 * WIDTH
 _TILES = 3
-_CONFIDENT = 1.125  # a sum of exponentials below which the peak's 1 drowns the other terms
+_CONFIDENT = 1.125  # a sum of exponentials below which the max's 1 drowns the other terms
 
 
 class _Call(NamedTuple):
@@ -70,7 +70,7 @@ class _Call(NamedTuple):
 @compiled
 def _scale_and_cap(z: Pointer, group: Group, logit_scale: float, softcap: float) -> Lanes:
     """Transform the tile, and return its new maximum in each lane."""
-    peak = cast(-np.inf, z)
+    max_logit = cast(-np.inf, z)
     for at in range(0, group.end, WIDTH):
         logit = load(z, at)
         if softcap:
@@ -78,87 +78,89 @@ def _scale_and_cap(z: Pointer, group: Group, logit_scale: float, softcap: float)
         else:
             logit = logit * logit_scale
         store(z, at, logit)
-        peak = maximum(logit, peak)
-    return peak
+        max_logit = maximum(logit, max_logit)
+    return max_logit
 
 
 @inlined
-def _exponentiate(call: _Call, group: Group, peak: Lanes) -> Lanes:
-    """Fill the `exps` tile with exp(z − peak) and return its sum."""
+def _exponentiate(call: _Call, group: Group, max_logit: Lanes) -> Lanes:
+    """Fill the `exps` tile with exp(z − max) and return its sum."""
     # This loop is bound by arithmetic, so the next group can arrive from memory meanwhile.
     upcoming, pace = tiles.upcoming(call.logits, group)
-    total = cast(0, np.float64)
+    sum_exp = cast(0, np.float64)
     for block in range(0, group.end, _BLOCK):
-        partial = cast(0, peak)
+        partial = cast(0, max_logit)
         for at in range(block, min(block + _BLOCK, group.end), WIDTH):
             prefetch(upcoming + at * pace)
-            value = exp(load(call.z, at) - peak)
+            value = exp(load(call.z, at) - max_logit)
             store(call.exps, at, value)
             partial += value
-        total += cast(partial, np.float64)
-    return tiles.sum_across(cast(total, peak), group)
+        sum_exp += cast(partial, np.float64)
+    return tiles.sum_across(cast(sum_exp, max_logit), group)
 
 
 @compiled
-def _sum_below_peak(exps: Pointer, group: Group) -> Lanes:
+def _sum_below_max(exps: Pointer, group: Group) -> Lanes:
     """The sum of the terms below 1, which keeps a confident position's small loss and gradient accurate."""
-    total = cast(0, np.float64)
+    sum_exp = cast(0, np.float64)
     for block in range(0, group.end, _BLOCK):
         partial = cast(0, exps)
         for at in range(block, min(block + _BLOCK, group.end), WIDTH):
             value = load(exps, at)
             partial += where(value < 1, value, 0)
-        total += cast(partial, np.float64)
-    return tiles.sum_across(cast(total, exps), group)
+        sum_exp += cast(partial, np.float64)
+    return tiles.sum_across(cast(sum_exp, exps), group)
 
 
 @compiled
-def _dense_target(call: _Call, group: Group, peak: Lanes) -> tuple[Lanes, Lanes]:
+def _dense_target(call: _Call, group: Group, max_logit: Lanes) -> tuple[Lanes, Lanes]:
     """Fill the `q` tile with all of q but the label's term, and return its Σq and q·s."""
     smoothing = call.options.smoothing
-    even_share, kept = cast(smoothing / group.classes, peak), cast(1 - smoothing, peak)
+    even_share, kept = cast(smoothing / group.classes, max_logit), cast(1 - smoothing, max_logit)
     if call.probabilities.address:
         tiles.read(call.probabilities, group, call.q, 0.0)
     mass = dot = cast(0, np.float64)
     for block in range(0, group.end, _BLOCK):
-        partial_mass = partial_dot = cast(0, peak)
+        partial_mass = partial_dot = cast(0, max_logit)
         for at in range(block, min(block + _BLOCK, group.end), WIDTH):
             share = fma(load(call.q, at), kept, even_share) if call.probabilities.address else even_share
             q = tiles.class_weights(call.weight, group, at) * share
             store(call.q, at, q)
             partial_mass += q
-            partial_dot += weighted(q, load(call.z, at) - peak)
+            partial_dot += weighted(q, load(call.z, at) - max_logit)
         mass += cast(partial_mass, np.float64)
         dot += cast(partial_dot, np.float64)
-    return tiles.sum_across(cast(mass, peak), group), tiles.sum_across(cast(dot, peak), group)
+    return tiles.sum_across(cast(mass, max_logit), group), tiles.sum_across(cast(dot, max_logit), group)
 
 
 @compiled
-def _describe(call: _Call, group: Group, peak: Lanes, total: Lanes, log_total: Lanes) -> None:
+def _describe(call: _Call, group: Group, max_logit: Lanes, sum_exp: Lanes, log_sum_exp: Lanes) -> None:
     """Write `lse`, `entropy` and `argmax`."""
-    spread = cast(0, np.float64)
-    first_peak = first_nan = cast(group.classes, np.int64)
+    sum_exp_logit = cast(0, np.float64)
+    first_max = first_nan = cast(group.classes, np.int64)
     for at in range(0, group.end, WIDTH):
         logit, classes = load(call.z, at), tiles.classes_at(group, at)
-        spread += cast(weighted(load(call.exps, at), logit - peak), np.float64)
-        first_peak = where(logit == peak, minimum(classes, first_peak), first_peak)
+        sum_exp_logit += cast(weighted(load(call.exps, at), logit - max_logit), np.float64)
+        first_max = where(logit == max_logit, minimum(classes, first_max), first_max)
         first_nan = where(logit != logit, minimum(classes, first_nan), first_nan)
-    first_peak, first_nan = tiles.minimum_across(first_peak, group), tiles.minimum_across(first_nan, group)
+    first_max, first_nan = tiles.minimum_across(first_max, group), tiles.minimum_across(first_nan, group)
     has_nan = first_nan < group.classes
-    # Without a NaN among the logits, a NaN total means that the peak is infinite.
-    lse = where(has_nan, np.nan, where(total != total, peak, peak + log_total))
+    # Without a NaN among the logits, a NaN sum_exp means that the max is infinite.
+    lse = where(has_nan, np.nan, where(sum_exp != sum_exp, max_logit, max_logit + log_sum_exp))
     tiles.write_positions(call.lse, group, lse)
-    tiles.write_positions(call.entropy, group, log_total - tiles.sum_across(cast(spread, peak), group) / total)
-    tiles.write_positions(call.argmax, group, where(has_nan, first_nan, first_peak))
+    tiles.write_positions(
+        call.entropy, group, log_sum_exp - tiles.sum_across(cast(sum_exp_logit, max_logit), group) / sum_exp
+    )
+    tiles.write_positions(call.argmax, group, where(has_nan, first_nan, first_max))
 
 
 @compiled
-def _write_grad_probabilities(call: _Call, group: Group, peak: Lanes, log_total: Lanes, scale: Lanes) -> None:
+def _write_grad_probabilities(call: _Call, group: Group, max_logit: Lanes, log_sum_exp: Lanes, scale: Lanes) -> None:
     factor = scale * (call.options.smoothing - 1)
     for at in range(0, group.end, WIDTH):
-        log_softmax = load(call.z, at) - peak - log_total
+        log_softmax = load(call.z, at) - max_logit - log_sum_exp
         store(call.q, at, weighted(factor * tiles.class_weights(call.weight, group, at), log_softmax))
-    tiles.write(call.grad_probabilities, group, call.q, cast(1, peak))
+    tiles.write(call.grad_probabilities, group, call.q, cast(1, max_logit))
 
 
 @compiled
@@ -189,51 +191,51 @@ def _softmax_group(call: _Call, group: Group) -> None:
     # The gradient is built in `exps`, but for a last factor that is applied as it is written.
     loss = last_factor = zero
     if call.describes or not every(ignored):
-        peak = tiles.read(call.logits, group, z, -np.inf)
+        max_logit = tiles.read(call.logits, group, z, -np.inf)
         if options.softcap or options.logit_scale != 1:
-            peak = _scale_and_cap(z, group, options.logit_scale, options.softcap)
-        peak = tiles.maximum_across(peak, group)
+            max_logit = _scale_and_cap(z, group, options.logit_scale, options.softcap)
+        max_logit = tiles.maximum_across(max_logit, group)
 
         label_term = mass = dot = zero
         if call.dense:
-            mass, dot = _dense_target(call, group, peak)
+            mass, dot = _dense_target(call, group, max_logit)
         if labelled:
             label_term = cast(1 - options.smoothing, z)
             if not is_null(call.weight):
                 label_term = label_term * tiles.pick(call.weight, labels, group)
             mass += label_term
-            dot += weighted(label_term, tiles.pick(z, slots, group) - peak)
+            dot += weighted(label_term, tiles.pick(z, slots, group) - max_logit)
 
-        total = _exponentiate(call, group, peak)
-        rest = total - 1
-        if some(total < _CONFIDENT):
-            rest = where(total < _CONFIDENT, _sum_below_peak(exps, group), rest)
-        log_total = log1p(rest)
-        loss = mass * log_total - dot
+        sum_exp = _exponentiate(call, group, max_logit)
+        rest = sum_exp - 1
+        if some(sum_exp < _CONFIDENT):
+            rest = where(sum_exp < _CONFIDENT, _sum_below_max(exps, group), rest)
+        log_sum_exp = log1p(rest)
+        loss = mass * log_sum_exp - dot
         if options.z_loss:
-            lse = peak + log_total
+            lse = max_logit + log_sum_exp
             loss += options.z_loss * lse * lse
             mass += 2 * options.z_loss * lse
         if call.describes:
-            _describe(call, group, peak, total, log_total)
+            _describe(call, group, max_logit, sum_exp, log_sum_exp)
 
         scale = tiles.read_positions(call.scale, group)
         if call.grad.address:
             last_factor = scale * options.logit_scale
             if call.dense or options.z_loss:
-                factor = mass / total
+                factor = mass / sum_exp
                 for at in range(0, group.end, WIDTH):
                     store(exps, at, load(exps, at) * factor - (load(call.q, at) if call.dense else zero))
                 if labelled:
                     tiles.place(exps, slots, group, tiles.pick(exps, slots, group) - label_term)
             else:
-                # m·softmax − q is (exps − total·t)·m/total, which saves that pass.
-                last_factor = last_factor * (mass / total)
+                # m·softmax − q is (exps − sum_exp·t)·m/sum_exp, which saves that pass.
+                last_factor = last_factor * (mass / sum_exp)
                 tiles.place(exps, slots, group, tiles.pick(exps, slots, group) - 1 - rest)
             if options.softcap:
                 _chain_softcap(z, exps, group, options.softcap)
         if call.grad_probabilities.address:
-            _write_grad_probabilities(call, group, peak, log_total, scale)
+            _write_grad_probabilities(call, group, max_logit, log_sum_exp, scale)
 
     tiles.write_positions(call.loss, group, where(ignored, 0, loss))
     if call.grad.address:

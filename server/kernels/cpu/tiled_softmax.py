@@ -24,38 +24,38 @@ def _softmax_terms(
     first_class: int,
     logits: NDArray[Any],
     labels: NDArray[Any],
-    peak: NDArray[Any],
-    total: NDArray[Any],
-    picked: NDArray[Any],
+    max: NDArray[Any],
+    sum_exp: NDArray[Any],
+    target_logit: NDArray[Any],
     out: NDArray[Any],
-    sums: NDArray[Any],
+    sum_exp_row: NDArray[Any],
 ) -> None:
     rows, classes = logits.shape
     run = tiles.run_at(0, classes)
     for row in range(rows):
         source, target = tiles.elements_of(logits[row]), tiles.elements_of(out[row])
         if first_class <= labels[row] < first_class + classes:
-            picked[row] = source[labels[row] - first_class]
-        highest = nans = cast(peak[row], source)
+            target_logit[row] = source[labels[row] - first_class]
+        highest = nans = cast(max[row], source)
         for at in range(0, classes, WIDTH):
             logit = load_before(source, at, classes)
             highest, nans = maximum(logit, highest), where(logit != logit, logit, nans)
         highest = tiles.maximum_across(highest, run)
         if some(nans != nans):
-            peak[row] = np.nan
-        elif first(highest) > peak[row]:
-            shrink = first(exp(peak[row] - highest))
-            peak[row] = first(highest)
-            total[row] *= shrink
-            for column in range(sums.shape[1]):
-                sums[row, column] *= shrink
+            max[row] = np.nan
+        elif first(highest) > max[row]:
+            shrink = first(exp(max[row] - highest))
+            max[row] = first(highest)
+            sum_exp[row] *= shrink
+            for column in range(sum_exp_row.shape[1]):
+                sum_exp_row[row, column] *= shrink
 
-        shift, added = peak[row] if peak[row] > -np.inf else 0, cast(0, source)
+        shift, added = max[row] if max[row] > -np.inf else 0, cast(0, source)
         for at in range(0, classes, WIDTH):
             terms = exp(load_before(source, at, classes) - shift)
             store_before(target, at, classes, terms)
             added += terms if at + WIDTH <= classes else tiles.padded(terms, run, at, 0.0)
-        total[row] += first(tiles.sum_across(added, run))
+        sum_exp[row] += first(tiles.sum_across(added, run))
 
 
 def _gradient_signature(real: Any) -> Any:
@@ -70,7 +70,7 @@ def softmax_gradient(
     labels: NDArray[Any],
     shift: NDArray[Any],
     factor: NDArray[Any],
-    share: NDArray[Any],
+    target_weight: NDArray[Any],
     out: NDArray[Any],
 ) -> None:
     rows, classes = logits.shape
@@ -80,8 +80,12 @@ def softmax_gradient(
         for at in range(0, classes, WIDTH):
             store_before(target, at, classes, row_factor * exp(load_before(source, at, classes) - row_shift))
         if first_class <= labels[row] < first_class + classes:
-            out[row, labels[row] - first_class] -= share[row]
+            out[row, labels[row] - first_class] -= target_weight[row]
 
 
-def softmax_terms(first_class: int, *, logits: NDArray[Any], sums: NDArray[Any] | None = None, **arrays: Any) -> None:
-    _softmax_terms(first_class, logits, sums=logits[:, :0].copy() if sums is None else sums, **arrays)
+def softmax_terms(
+    first_class: int, *, logits: NDArray[Any], sum_exp_row: NDArray[Any] | None = None, **arrays: Any
+) -> None:
+    _softmax_terms(
+        first_class, logits, sum_exp_row=logits[:, :0].copy() if sum_exp_row is None else sum_exp_row, **arrays
+    )

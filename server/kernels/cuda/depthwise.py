@@ -26,7 +26,7 @@ def depthwise(
     kernels: Kernels, window: Window, computes: str, *, images: DeviceArray, filters: DeviceArray, features: DeviceArray
 ) -> None:
     arrays = list(map(pointer, (images, filters, features)))
-    axes = zip(images.shape[3:], features.shape[3:], filters.shape[3:], *window)
+    axes = zip(images.shape[3:], features.shape[3:], filters.shape[3:], *window, strict=True)
     sizes = [*features.shape[:3], *[field for axis in axes for field in axis]]
     if computes != "filters":
         forward = computes == "features"

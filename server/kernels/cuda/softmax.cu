@@ -1,6 +1,6 @@
 // The row softmax: see `Backend.row_softmax` for what it computes, and softmax.py for how teams are shaped.
 //
-// A team takes one position. Its first sweep finds the peak and the sum of exponentials together, and leaves as
+// A team takes one position. Its first sweep finds the max and the sum of exponentials together, and leaves as
 // much of the row as fits in shared memory. The last sweep writes the gradient, starting with the part that did
 // not fit, which is then still in L2. Dense targets, entropy and argmax need a sweep between the two.
 
@@ -19,7 +19,7 @@ struct SoftmaxArguments {
   double smoothing, z_loss, softcap, logit_scale;
 };
 
-// A product that is not fused with a later subtraction, so that the peak minus itself stays 0.
+// A product that is not fused with a later subtraction, so that the max minus itself stays 0.
 __device__ inline float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 __device__ inline double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
@@ -30,19 +30,19 @@ __device__ Arithmetic<T> exponential(Arithmetic<T> x) {
   else return exp(x);
 }
 
-// Σ exp(z − peak) over the logits so far. The terms at the peak are counted apart, so that they do not drown
+// Σ exp(z − max) over the logits so far. The terms at the max are counted apart, so that they do not drown
 // the others. That also keeps ∞ − ∞ out, and `below` is NaN only if a logit is.
 template <class T>
 struct Tally {
   using Real = Arithmetic<T>;
-  Real peak = -infinity<Real>(), at_peak = 0;
+  Real max_logit = -infinity<Real>(), at_max = 0;
   double below = 0;
 
   template <class Precision>
   __device__ void raise_to(Real higher) {
-    if (higher > peak) {
-      below = (below + at_peak) * exp(Precision(peak) - Precision(higher));
-      peak = higher, at_peak = 0;
+    if (higher > max_logit) {
+      below = (below + at_max) * exp(Precision(max_logit) - Precision(higher));
+      max_logit = higher, at_max = 0;
     }
   }
 
@@ -51,14 +51,14 @@ struct Tally {
     Real highest = z[0], partial = 0;
 #pragma unroll
     for (int k = 1; k < N; k++) highest = fmax(highest, z[k]);
-    // Single logits that ascend raise the peak so often that float32's errors would add up.
+    // Single logits that ascend raise the max so often that float32's errors would add up.
     if constexpr (N == 1) raise_to<double>(highest);
     else raise_to<Real>(highest);
 #pragma unroll
     for (int k = 0; k < N; k++) {
       // As a choice between exponents, since one between terms would be compiled to a branch.
-      partial += exponential<T>(z[k] == peak ? -infinity<Real>() : z[k] - peak);
-      if (z[k] == peak) at_peak += 1;
+      partial += exponential<T>(z[k] == max_logit ? -infinity<Real>() : z[k] - max_logit);
+      if (z[k] == max_logit) at_max += 1;
     }
     below += partial;
   }
@@ -82,7 +82,7 @@ struct Position {
   int label = -1;    // if there is one that counts
   int classes = 0;   // to read, which is none if no result depends on them
   int kept_end = 0;  // of the packs that the first sweep leaves in shared memory
-  Real peak, rest, log_total, mass;  // Σ exp(z − peak) is 1 + rest, and `mass` is m with z_loss's share
+  Real max_logit, rest, log_sum_exp, mass;  // Σ exp(z − max) is 1 + rest, and `mass` is m with z_loss's share
 
   __device__ void run() {
     const bool labelled = exists && args.labels, describes = args.lse || args.entropy || args.argmax;
@@ -91,7 +91,7 @@ struct Position {
 
     Tally<T> tally = first_sweep();
     if (labelled && !ignored) label = args.labels[number];
-    peak = team.reduce(tally.peak, -infinity<Real>(), [](Real a, Real b) { return fmax(a, b); });
+    max_logit = team.reduce(tally.max_logit, -infinity<Real>(), [](Real a, Real b) { return fmax(a, b); });
     // Between two reductions: shared memory is filled, and no gradient lies over the logits yet.
     const Real labelled_z = label < 0 ? 0 : transformed(load(label));
     report(args.lse, normalise(tally));
@@ -99,10 +99,10 @@ struct Position {
     Real dot = 0;
     mass = 0;
     if (is_dense()) weigh_dense_target(dot);
-    if (label >= 0) mass += label_term(), dot += weighted(label_term(), labelled_z - peak);
-    Real loss = mass * log_total - dot;
+    if (label >= 0) mass += label_term(), dot += weighted(label_term(), labelled_z - max_logit);
+    Real loss = mass * log_sum_exp - dot;
     if (args.z_loss) {
-      const Real lse = peak + log_total;
+      const Real lse = max_logit + log_sum_exp;
       loss += Real(args.z_loss) * lse * lse;
       mass += 2 * Real(args.z_loss) * lse;
     }
@@ -171,28 +171,28 @@ struct Position {
     return tally;
   }
 
-  // Sets `rest` and `log_total`, and returns lse.
+  // Sets `rest` and `log_sum_exp`, and returns lse.
   __device__ Real normalise(Tally<T> tally) {
-    tally.template raise_to<Real>(peak);
-    const Real below = team.sum(Real(tally.below)), at_peak = team.sum(tally.at_peak);
-    const bool has_nan = below != below, infinite = fabs(peak) == infinity<Real>();
-    rest = infinite ? peak - peak : below + (at_peak - 1);
-    log_total = log1p(rest);
-    return infinite && !has_nan ? peak : peak + log_total;
+    tally.template raise_to<Real>(max_logit);
+    const Real below = team.sum(Real(tally.below)), at_max = team.sum(tally.at_max);
+    const bool has_nan = below != below, infinite = fabs(max_logit) == infinity<Real>();
+    rest = infinite ? max_logit - max_logit : below + (at_max - 1);
+    log_sum_exp = log1p(rest);
+    return infinite && !has_nan ? max_logit : max_logit + log_sum_exp;
   }
 
   // Writes `entropy` and `argmax`.
   __device__ void describe() const {
     if (!args.entropy && !args.argmax) return;
-    double spread = 0;
-    int first = classes;  // NaNs count from −classes, so that they come before any peak
+    double sum_exp_logit = 0;
+    int first = classes;  // NaNs count from −classes, so that they come before any max
     for_each_logit([&](int c, Real z) {
-      spread += weighted(exponential<T>(z - peak), z - peak);
-      if (z == peak || z != z) first = min(first, z == peak ? c : c - classes);
+      sum_exp_logit += weighted(exponential<T>(z - max_logit), z - max_logit);
+      if (z == max_logit || z != z) first = min(first, z == max_logit ? c : c - classes);
     });
     first = team.reduce(first, classes, [](int a, int b) { return min(a, b); });
     report(args.argmax, int64(first < 0 ? first + classes : first));
-    report(args.entropy, log_total - team.sum(Real(spread)) / (1 + rest));
+    report(args.entropy, log_sum_exp - team.sum(Real(sum_exp_logit)) / (1 + rest));
   }
 
   // The target, q
@@ -216,7 +216,7 @@ struct Position {
     double own_mass = 0, own_dot = 0;
     for_each_logit([&](int c, Real z) {
       const Real q = dense_term(c, share);
-      own_mass += q, own_dot += weighted(q, z - peak);
+      own_mass += q, own_dot += weighted(q, z - max_logit);
     });
     mass = team.sum(Real(own_mass)), dot = team.sum(Real(own_dot));
   }
@@ -241,12 +241,12 @@ struct Position {
       }
       return gradient * factor;
     };
-    auto unlabelled = [&](Real z, Real q) { return chained(z, exponential<T>(z - peak) * ratio - q); };
+    auto unlabelled = [&](Real z, Real q) { return chained(z, exponential<T>(z - max_logit) * ratio - q); };
 
     Real at_label = 0;
     if (label >= 0) {
-      const Real term = exponential<T>(labelled_z - peak), q = dense_term(label, share);
-      // Under a plain label m·softmax − q is (term − total)·m/total, which keeps its digits near 0.
+      const Real term = exponential<T>(labelled_z - max_logit), q = dense_term(label, share);
+      // Under a plain label m·softmax − q is (term − sum_exp)·m/sum_exp, which keeps its digits near 0.
       const bool plain = !is_dense() && !args.z_loss;
       at_label = chained(labelled_z, plain ? (term - 1 - rest) * ratio : term * ratio - q - label_term());
     }
@@ -260,7 +260,7 @@ struct Position {
       }
       if (const Operand& grad = args.grad_probabilities; grad.data) {
         const Real weight = scale * Real(args.smoothing - 1) * class_weight(c);
-        grad.write(grad.offset(outer, c, inner), weighted(weight, z - peak - log_total));
+        grad.write(grad.offset(outer, c, inner), weighted(weight, z - max_logit - log_sum_exp));
       }
     };
     for_each_logit(write, begin, end);

@@ -27,16 +27,16 @@ def softmax_terms(
     *,
     logits: DeviceArray,
     labels: DeviceArray,
-    peak: DeviceArray,
-    total: DeviceArray,
-    picked: DeviceArray,
+    max: DeviceArray,
+    sum_exp: DeviceArray,
+    target_logit: DeviceArray,
     out: DeviceArray,
-    sums: DeviceArray | None = None,
+    sum_exp_row: DeviceArray | None = None,
 ) -> None:
     rows, classes = logits.shape
-    length, width = run_length(classes, logits, out), 0 if sums is None else sums.shape[1]
+    length, width = run_length(classes, logits, out), 0 if sum_exp_row is None else sum_exp_row.shape[1]
     size = members(classes // length, 8, _LARGEST_TEAM)
-    integers = *_tile(first, logits, labels, out), *map(pointer, (peak, picked, sums, total)), width, size
+    integers = *_tile(first, logits, labels, out), *map(pointer, (max, target_logit, sum_exp_row, sum_exp)), width, size
     kernels.launch_teams(instance("softmax_terms", logits.dtype, length), rows, size, integers)
 
 
@@ -48,9 +48,9 @@ def softmax_gradient(
     labels: DeviceArray,
     shift: DeviceArray,
     factor: DeviceArray,
-    share: DeviceArray,
+    target_weight: DeviceArray,
     out: DeviceArray,
 ) -> None:
     length = run_length(logits.shape[1], logits, out)
-    integers = *_tile(first, logits, labels, out), *map(pointer, (shift, factor, share))
+    integers = *_tile(first, logits, labels, out), *map(pointer, (shift, factor, target_weight))
     kernels.launch_threads(instance("softmax_gradient", logits.dtype, length), logits.size // length, integers)

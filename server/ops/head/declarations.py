@@ -124,7 +124,7 @@ LINEAR_CROSS_ENTROPY = Op(
         *[each for each in CROSS_ENTROPY.inputs if each.optional],
         Input(
             "normalizer",
-            "The output of that name, which spares the head's gradient a pass.",
+            "The output of that name, which every gradient then uses. It spares the head's a pass.",
             Elements.FLOAT,
             optional=True,
         ),

@@ -1,33 +1,46 @@
-"""A head's logits, a tile at a time.
-
-With z, q and m as in `Backend.row_softmax`, q is split into the label's share and a dense part, which
-smoothing and probabilities make. z′ is the slope of the soft cap.
-"""
+"""A head's logits, a tile at a time."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from lossd.server.kernels import Backend, DeviceArray, SoftmaxOptions, arithmetic_type
+from lossd.server.kernels import Backend, DeviceArray, arithmetic_type
 from lossd.server.ops.core.conversions import converted
 
 FEW_ROWS = 64  # below which reading the weights takes longer than multiplying by them
+
+
+class LogitTransform(NamedTuple):
+    """From x = hidden·matrixᵀ + bias to the logits z that the softmax sees. dz/dx is `scale` times the `slope` z′."""
+
+    scale: float = 1.0
+    softcap: float = 0.0  # 0 is no cap
+
+    def apply(self, xp: Any, x: DeviceArray) -> DeviceArray:
+        """z, which may be written over x."""
+        if self.scale != 1:
+            x *= self.scale
+        return xp.where(x == -np.inf, x, self.softcap * xp.tanh(x / self.softcap)) if self.softcap else x
+
+    def slope(self, xp: Any, z: DeviceArray) -> DeviceArray | None:
+        """None if it is 1 throughout."""
+        return xp.maximum(1 - (z / self.softcap) ** 2, 0) if self.softcap else None
 
 
 class Span(NamedTuple):
     """The classes that a slice works on."""
 
     classes: range
-    softmax: SoftmaxOptions = SoftmaxOptions()
+    transform: LogitTransform = LogitTransform()
+    smoothing: float = 0.0
     adds: bool = False  # to the head's gradient, in place of writing it
 
 
 class Tile(NamedTuple):
     classes: slice
-    matrix: DeviceArray  # those rows of the head, as a factor
-    logits: DeviceArray  # z
-    slope: DeviceArray | None  # z′
+    matrix: DeviceArray  # (classes, width): those rows of the head, as a factor
+    logits: DeviceArray  # (rows, classes): z
 
 
 def cuts(whole: range, step: int) -> Iterator[slice]:
@@ -53,6 +66,7 @@ class Head:
         self, backend: Backend, span: Span, matrix: DeviceArray, bias: DeviceArray | None, hidden: np.dtype
     ) -> None:
         self._backend, self._span, self._matrix, self._bias = backend, span, matrix, bias
+        self.transform = span.transform
         self._real, self._factor_type = arithmetic_type(hidden), factor_type(backend, hidden, matrix.dtype)
 
     def as_factor(self, array: DeviceArray) -> DeviceArray:
@@ -69,23 +83,21 @@ class Head:
         return (self.tile(hidden, classes) for classes in cuts(self._span.classes, step))
 
     def tile(self, hidden: DeviceArray, classes: slice) -> Tile:
-        xp, options, matrix = self._backend.xp, self._span.softmax, self.as_factor(self._matrix[classes])
+        xp, matrix = self._backend.xp, self.as_factor(self._matrix[classes])
         logits = xp.empty((len(hidden), len(matrix)), self._real)
         self._backend.matmul(hidden, matrix.T, logits)
         if self._bias is not None:
             logits += self._bias[classes].astype(self._real)
-        if options.logit_scale != 1:
-            logits *= options.logit_scale
-        if not options.softcap:
-            return Tile(classes, matrix, logits, None)
-        ratio = xp.tanh(logits / options.softcap)
-        return Tile(classes, matrix, xp.where(logits == -np.inf, logits, options.softcap * ratio), 1 - ratio * ratio)
+        return Tile(classes, matrix, self.transform.apply(xp, logits))
 
-    def dense_part(
+    def soft_target(
         self, tile: Tile, weight: DeviceArray | None, probabilities: DeviceArray | None
     ) -> DeviceArray | None:
-        """With one row if all have the same, and None if it is 0. `probabilities` are those of the span."""
-        smoothing = self._span.softmax.smoothing
+        """All but the label's term of the q in `Backend.row_softmax`, given the span's (rows, span) probabilities.
+
+        It is (rows, classes), or (1, classes) if all rows have the same, or None if it is 0.
+        """
+        smoothing = self._span.smoothing
         if probabilities is None and not smoothing:
             return None
         part = self._backend.xp.full((1, len(tile.matrix)), smoothing / len(self._matrix), self._real)

@@ -28,7 +28,7 @@ def _flat(xp: Any, scores: DeviceArray, classes: DeviceArray) -> _Candidates:
 
 def _admit(xp: Any, scores: DeviceArray, classes: DeviceArray, candidates: Sequence[_Candidates]) -> None:
     """Update each row's best, in order: NaN ranks with +∞, and among equals the first class wins."""
-    rows, all_scores, all_classes = map(xp.concatenate, zip(_flat(xp, scores, classes), *candidates))
+    rows, all_scores, all_classes = map(xp.concatenate, zip(_flat(xp, scores, classes), *candidates, strict=True))
     keys = all_classes, xp.where(xp.isnan(all_scores), -np.inf, -all_scores), rows
     order = xp.lexsort(xp.stack([key.astype(np.float64) for key in keys]))
     starts = xp.searchsorted(rows[order], xp.arange(len(scores)))

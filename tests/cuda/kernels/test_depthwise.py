@@ -20,7 +20,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_each_direction(backend, rng, case, real):
     *shapes, window = CASES[case]
-    arrays = {name: normal(rng, shape, real) for name, shape in zip(("images", "filters"), shapes)}
+    arrays = {name: normal(rng, shape, real) for name, shape in zip(("images", "filters"), shapes, strict=True)}
     images, filters = (torch.from_numpy(each.astype("float64")).requires_grad_() for each in arrays.values())
     features = F.conv2d(images.flatten(1, 2), filters.flatten(0, 1), None, *window, groups=len(filters))
     features = features.unflatten(1, filters.shape[:2])

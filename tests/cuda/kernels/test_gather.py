@@ -23,12 +23,14 @@ def draw(rng, width, dtype):
 
 
 @EACH_LAYOUT
-@pytest.mark.parametrize(("dtype", "result"), [*zip(FLOATS, FLOATS), ("float16", "float64"), ("float64", "bfloat16")])
+@pytest.mark.parametrize(
+    ("dtype", "result"), [*zip(FLOATS, FLOATS, strict=True), ("float16", "float64"), ("float64", "bfloat16")]
+)
 def test_sums(backend, rng, width, skew, dtype, result):
     (arguments, terms), divisors = draw(rng, width, dtype), np.maximum(LENGTHS, 1.0)
     out = poisoned((len(LENGTHS), width), result)
     out = call(backend, "gather_reduce", out=out, divisors=divisors, skew=skew, **arguments).out
-    assert_close(out, [each.sum(axis=0) / divisor for each, divisor in zip(terms, divisors)])
+    assert_close(out, [each.sum(axis=0) / divisor for each, divisor in zip(terms, divisors, strict=True)])
 
 
 @EACH_LAYOUT
@@ -41,7 +43,9 @@ def test_a_maximum_goes_to_the_first_nan_or_else_the_first_largest(backend, rng,
     after = call(
         backend, "gather_reduce", source=source, rows=rows, lengths=LENGTHS, maximum=True, skew=skew, **results
     )
-    for own, out, winners in zip(np.split(rows, LENGTHS.cumsum()), after.out.astype("float64"), after.winners):
+    for own, out, winners in zip(
+        np.split(rows, LENGTHS.cumsum()[:-1]), after.out.astype("float64"), after.winners, strict=True
+    ):
         terms = source[own].astype("float64")
         assert_array_equal(out, terms.max(axis=0) if len(own) else 0)
         assert_array_equal(winners, own[terms.argmax(axis=0)] if len(own) else -1)

@@ -62,34 +62,38 @@ def draw_tile(rng, shape, factor, real):
 def test_a_tile_joins_the_running_softmax(backend, rng, tile, factor, real):
     shape, skew = TILES[tile]
     arguments, logits, marked = draw_tile(rng, shape, factor, real)
-    old_peak = (logits.max(axis=1) + np.resize([-1, 1, -inf], shape[0])).astype(real)
-    total, sums, picked = rng.uniform(1, 9, shape[0]), normal(rng, (shape[0], 37), real), normal(rng, shape[0], real)
-    state = {"peak": old_peak, "total": total, "picked": picked, "sums": sums}
+    old_max = (logits.max(axis=1) + np.resize([-1, 1, -inf], shape[0])).astype(real)
+    sum_exp, sum_exp_row, target_logit = (
+        rng.uniform(1, 9, shape[0]),
+        normal(rng, (shape[0], 37), real),
+        normal(rng, shape[0], real),
+    )
+    state = {"max": old_max, "sum_exp": sum_exp, "target_logit": target_logit, "sum_exp_row": sum_exp_row}
     after = call(backend, "softmax_terms", FIRST, skew=skew, **arguments, **state)
 
-    peak = np.maximum(old_peak, logits.max(axis=1))
-    terms, shrink = np.exp(logits - peak[:, None]), np.exp(old_peak - peak)
-    assert_array_equal(after.peak, peak)
-    assert_array_equal(after.picked, np.where(marked.any(axis=1), (logits * marked).sum(axis=1), picked))
+    max_logit = np.maximum(old_max, logits.max(axis=1))
+    terms, shrink = np.exp(logits - max_logit[:, None]), np.exp(old_max - max_logit)
+    assert_array_equal(after.max, max_logit)
+    assert_array_equal(after.target_logit, np.where(marked.any(axis=1), (logits * marked).sum(axis=1), target_logit))
     assert_close(after.out, terms)
-    assert_close(after.total, total * shrink + terms.sum(axis=1), arithmetic=np.dtype(real))
-    assert_close(after.sums, sums * shrink[:, None])
+    assert_close(after.sum_exp, sum_exp * shrink + terms.sum(axis=1), arithmetic=np.dtype(real))
+    assert_close(after.sum_exp_row, sum_exp_row * shrink[:, None])
 
 
-def test_nan_outranks_infinity_as_the_peak_in_any_thread_and_tile(backend):
+def test_nan_outranks_infinity_as_the_max_in_any_thread_and_tile(backend):
     logits = np.zeros((5, 4100), "float32")
     logits[:, [0, 777]] = [inf, nan], [nan, inf], [0, inf], [0, nan], [0, inf]
-    state = {"peak": np.float32([0, 0, nan, inf, 0]), "total": np.ones(5), "picked": np.zeros(5, "float32")}
+    state = {"max": np.float32([0, 0, nan, inf, 0]), "sum_exp": np.ones(5), "target_logit": np.zeros(5, "float32")}
     after = call(backend, "softmax_terms", 0, logits=logits, labels=np.full(5, -100), over="logits", **state)
-    assert_array_equal(after.peak, [nan, nan, nan, nan, inf])
+    assert_array_equal(after.max, [nan, nan, nan, nan, inf])
 
 
 def test_rows_that_are_not_finite_stay_apart(backend):
     logits = np.array([[-inf, -inf], [-inf, nan], [0, nan], [0, inf], [-inf, 1e8]], "float32")
-    state = {"peak": np.full(5, -inf, "float32"), "total": np.zeros(5), "picked": np.zeros(5, "float32")}
+    state = {"max": np.full(5, -inf, "float32"), "sum_exp": np.zeros(5), "target_logit": np.zeros(5, "float32")}
     after = call(backend, "softmax_terms", 0, logits=logits, labels=np.full(5, -100), over="logits", **state)
-    assert_array_equal(after.total, [0, nan, nan, nan, 1])
-    assert_array_equal(after.peak[[0, 4]], [-inf, 1e8])
+    assert_array_equal(after.sum_exp, [0, nan, nan, nan, 1])
+    assert_array_equal(after.max[[0, 4]], [-inf, 1e8])
     assert_array_equal(after.out[[0, 4]], [[0, 0], [0, 1]])
 
 
@@ -98,12 +102,21 @@ def test_rows_that_are_not_finite_stay_apart(backend):
 def test_a_tiles_gradient(backend, rng, tile, factor, real):
     shape, skew = TILES[tile]
     arguments, logits, marked = draw_tile(rng, shape, factor, real)
-    shift, (scale, share) = logits.max(axis=1).astype(real), normal(rng, (2, shape[0]), real)
-    out = call(backend, "softmax_gradient", FIRST, shift=shift, factor=scale, share=share, skew=skew, **arguments).out
-    assert_close(out, scale[:, None] * np.exp(logits - shift[:, None]) - share[:, None] * marked)
+    shift, (scale, target_weight) = logits.max(axis=1).astype(real), normal(rng, (2, shape[0]), real)
+    out = call(
+        backend,
+        "softmax_gradient",
+        FIRST,
+        shift=shift,
+        factor=scale,
+        target_weight=target_weight,
+        skew=skew,
+        **arguments,
+    ).out
+    assert_close(out, scale[:, None] * np.exp(logits - shift[:, None]) - target_weight[:, None] * marked)
 
 
 def test_a_narrower_result_cannot_lie_over_the_logits(backend):
-    logits, others = backend.xp.empty((2, 8), "float32"), dict.fromkeys(["labels", "shift", "factor", "share"])
+    logits, others = backend.xp.empty((2, 8), "float32"), dict.fromkeys(["labels", "shift", "factor", "target_weight"])
     with pytest.raises(ValueError, match="cannot lie over logits"):
         backend.softmax_gradient(0, logits=logits, out=logits.view("bfloat16"), **others)

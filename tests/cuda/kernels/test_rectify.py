@@ -16,7 +16,9 @@ def test_a_floor_over_its_input(backend, rng, dtype, skew):
 
 
 @pytest.mark.parametrize("shape", [(41, 3, 1), (7, 5, 3), (3, 3, 21)], ids=str)
-@pytest.mark.parametrize(("dtype", "upstream"), [*zip(FLOATS, FLOATS), ("bfloat16", "float64"), ("float64", "float16")])
+@pytest.mark.parametrize(
+    ("dtype", "upstream"), [*zip(FLOATS, FLOATS, strict=True), ("bfloat16", "float64"), ("float64", "float16")]
+)
 def test_gradients_whose_slope_changes_within_a_pack(backend, rng, shape, dtype, upstream):
     real = arithmetic_type(dtype)
     x, g, slope = normal(rng, shape, dtype), normal(rng, shape, upstream), normal(rng, shape[1], real)

@@ -43,7 +43,7 @@ def test_a_result_does_not_depend_on_its_batch(backend, rng, layout, dtype):
     joined = [softmax_launch(rng, normal(rng, shape, dtype), **EVERY_OPTION) for _ in range(8)]
     alone = copy.deepcopy(joined)
     backend.run(joined)
-    for each, other in zip(alone, joined):
+    for each, other in zip(alone, joined, strict=True):
         backend.run([each])
         assert_same_bits(each, other)
 
@@ -81,13 +81,13 @@ def test_device_arrays_may_lie_anywhere(backend, rng, layout, kernel):
 
 
 @pytest.mark.parametrize("shape", [(1, 200_000, 1), (1, 20_000, 32)], ids=["packs", "single logits"])
-def test_logits_that_raise_the_peak_at_every_step(backend, rng, shape):
+def test_logits_that_raise_the_max_at_every_step(backend, rng, shape):
     ramp = np.linspace(-1, 1, shape[1], dtype="float32")[None, :, None]
     check_softmax(backend, rng, np.broadcast_to(ramp, shape))
 
 
 @pytest.mark.parametrize("classes", [13, 5001])
-def test_scaling_large_logits_leaves_their_peak_at_zero(backend, rng, classes):
+def test_scaling_large_logits_leaves_their_max_at_zero(backend, rng, classes):
     launch = softmax_launch(rng, np.full((1, classes, 1), 1e8 + 8, "float32"), logit_scale=0.7)
     backend.run([launch])
     assert launch.writes["loss"].item() == pytest.approx(np.log(classes))

@@ -24,6 +24,7 @@ _FUNCTIONS = [
     "isnan(x)",
     "lexsort(keys)",
     "matmul(x1, x2, /)",
+    "maximum(x1, x2, /)",
     "moveaxis(a, source, destination)",
     "partition(a, kth, axis=-1)",
     "put_along_axis(arr, indices, values, axis)",

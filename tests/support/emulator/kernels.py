@@ -45,7 +45,7 @@ class Nvrtc:
         return "g++", hashlib.sha256(_HEADER.read_bytes() + Path(__file__).read_bytes()).hexdigest()
 
     def createProgram(self, src, name, headers, include_names):
-        files = {each.decode(): text for each, text in zip(include_names, headers)}
+        files = {each.decode(): text for each, text in zip(include_names, headers, strict=True)}
         return SimpleNamespace(source=src, files=files | {_HEADER.name: _HEADER.read_bytes()}, kernels=[], log="")
 
     def addNameExpression(self, prog, name):

@@ -77,7 +77,7 @@ class _Code:
 
     def operands(self, values: Sequence[Any], skip: int = 0) -> list[Any]:
         kinds = self.types[skip:]
-        return [self.spread(value, kind, _common(*kinds)) for value, kind in zip(values, kinds)]
+        return [self.spread(value, kind, _common(*kinds)) for value, kind in zip(values, kinds, strict=True)]
 
     def shuffle(self, vector: Any, order: list[int]) -> Any:
         return self.builder.shuffle_vector(vector, vector, ir.VectorType(_INT32, WIDTH)(order))

@@ -212,18 +212,18 @@ def _copiers(stored: type, decode: Callable[..., Any], encode: Callable[..., Any
     def read_format(view: View, group: Group, tile: Pointer, padding: float) -> Lanes:
         source = pointer_to(_start_of(view, group), stored)
         step, stride, whole = _walk(view, group)
-        peak = cast(-np.inf, tile)
+        highest = cast(-np.inf, tile)
         for k in range(whole):
             value = cast(decode(load(source, k * step)), tile)
             store(tile, k * WIDTH, value)
-            peak = maximum(value, peak)
+            highest = maximum(value, highest)
         for k in range(whole, group.end // WIDTH):
             value = cast(decode(load_strided(source, k * step, stride, _lanes_in_use(group, k * WIDTH))), tile)
             if group.wide:
                 value = padded(value, group, k * WIDTH, padding)
             store(tile, k * WIDTH, value)
-            peak = maximum(value, peak)
-        return peak
+            highest = maximum(value, highest)
+        return highest
 
     @compiled
     def write_format(view: View, group: Group, tile: Pointer, factor: Lanes) -> None:
