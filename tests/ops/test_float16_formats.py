@@ -8,7 +8,7 @@ CONVERT = """
     import sys
     import numba
     import numpy as np
-    from lossd.server.kernels.cpu import formats, lanes
+    from lossd.server.kernels.cpu.simd import formats, lanes
 
     IS_X86 = platform.machine() == "x86_64"
 

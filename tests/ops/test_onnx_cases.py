@@ -27,8 +27,12 @@ def test_node_case(client, name):
     (operator,), ((inputs, outputs),) = case.model.graph.node, case.data_sets
     attributes = {each.name: onnx.helper.get_attribute_value(each) for each in operator.attribute}
     attributes["reduction"] = attributes["reduction"].decode()
-    out = client.forward(OPS[operator.op_type], **dict(zip(["input", "target", "weight"], inputs)), **attributes)
+    out = client.forward(
+        OPS[operator.op_type],
+        **dict(zip(["input", "target", "weight"][: len(inputs)], inputs, strict=True)),
+        **attributes,
+    )
     results = [out.output, client.forward("log_softmax", input=inputs[0], axis=1).output]
-    for result, expected in zip(results, outputs):
+    for result, expected in zip(results[: len(outputs)], outputs, strict=True):
         rounded = result.astype(expected.dtype)  # lossd gives the loss of 16-bit logits as float32
         np.testing.assert_allclose(rounded, expected, rtol=case.rtol, atol=case.atol, strict=True)

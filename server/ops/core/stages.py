@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,7 +20,7 @@ def with_float_upstream(inputs: Specs, program: Program) -> Program:
     def stages(arrays: Arrays, results: Arrays) -> Stages:
         yield from program.stages({**arrays, GRAD_OUTPUT: arrays[GRAD_OUTPUT].astype(np.float64)}, results)
 
-    return replace(program, stages=stages, scratch_bytes=program.scratch_bytes + 8 * count(inputs[GRAD_OUTPUT]))
+    return Program(stages, program.scratch_bytes + 8 * count(inputs[GRAD_OUTPUT]), program.shared_bytes)
 
 
 def sized(late_results: Mapping[str, Spec]) -> Stage:
@@ -66,7 +65,10 @@ def by_rows(
     shared: dict[str, Shared] | None = None,
     extra_bytes: int = 0,
 ) -> Stage:
-    """A kernel over arrays that are cut on their first axis. `extra_bytes` is a row's work beside its own."""
+    """A kernel over arrays that are cut on their first axis. `extra_bytes` is a row's work beside its own.
+
+    Its `prefix_bytes` are those of the first of `reads`, if that is contiguous.
+    """
     arrays = [*reads.values(), *writes.values()]
     rows = len(arrays[0]) if any(array.size for array in writes.values()) else 0
     row_bytes = extra_bytes + max(array[:1].nbytes for array in arrays)
@@ -76,7 +78,10 @@ def by_rows(
         part = slice(index * step, min(rows, (index + 1) * step))
         return Launch(kernel, options, cut(reads, part), cut(writes, part), shared or {}, part.stop - part.start)
 
-    return Stage(math.ceil(rows / step), step * row_bytes, launch)
+    def prefix_bytes(index: int) -> int:
+        return arrays[0][: (index + 1) * step].nbytes
+
+    return Stage(math.ceil(rows / step), step * row_bytes, launch, prefix_bytes=prefix_bytes)
 
 
 def cut(arrays: Mapping[str, Array], part: slice | tuple[slice, ...]) -> dict[str, Array]:

@@ -95,6 +95,8 @@ def _check_target(target: Spec, logits: str, shape: Shape, axis: int, problems: 
 
 def weigh_labels(labels: Array, classes: int, ignore_index: int, weight: Array | None) -> float:
     """Check that every label is a class or `ignore_index`, and return the counted ones' total weight."""
+    if weight is None and not 0 <= ignore_index < classes and are_below(labels, classes):
+        return float(labels.size)
     flat, total = labels.ravel(), 0.0
     for start in range(0, len(flat), _LABELS_AT_ONCE):
         block = counted = flat[start : start + _LABELS_AT_ONCE]

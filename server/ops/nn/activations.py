@@ -82,7 +82,7 @@ def _stages(backend: Backend, attributes: Attributes, inputs: Arrays, results: A
     corners = list(itertools.product(*map(range, (0, 0, 0), shape, steps))) if values.size else []
 
     def launch(index: int) -> Launch:
-        part = tuple(slice(start, start + step) for start, step in zip(corners[index], steps))
+        part = tuple(slice(start, start + step) for start, step in zip(corners[index], steps, strict=True))
         shared = {} if slopes is None else {"slope": Shared(slopes[part[1]])}
         read, written = cut(reads, part), cut(writes, part)
         if sums_slope:

@@ -72,7 +72,7 @@ def _space_to_batch_shapes(inputs: Specs, attributes: Attributes, problems: list
         return {}
     spec, block = inputs["input"], attributes["block_shape"]
     batch, *space = whole = grown(spec.shape, margins)
-    axes = list(zip(space, _factors(block, whole)))
+    axes = list(zip(space, _factors(block, whole), strict=True))
     if any(size and size % factor for size, factor in axes):
         problems.append(
             f"input {spec.shape} is padded to {whole}, which block_shape {block} does not divide from axis 1."
@@ -87,10 +87,13 @@ def _batch_to_space_shapes(inputs: Specs, attributes: Attributes, problems: list
         return {}
     spec, block = inputs["input"], attributes["block_shape"]
     (batch, *space), offsets = spec.shape, math.prod(block)
-    whole = (batch and batch // offsets, *[n and n * k for n, k in zip(space, _factors(block, spec.shape))])
+    whole = (
+        batch and batch // offsets,
+        *[n and n * k for n, k in zip(space, _factors(block, spec.shape), strict=True)],
+    )
     found = [
         f"crop_begin and crop_end take {sum(pair)} from axis {axis}, which leaves nothing of its {size}."
-        for axis, (size, pair) in enumerate(zip(whole, margins))
+        for axis, (size, pair) in enumerate(zip(whole, margins, strict=True))
         if size is not None and any(pair) and sum(pair) >= size
     ]
     if batch and batch % offsets:
@@ -100,7 +103,7 @@ def _batch_to_space_shapes(inputs: Specs, attributes: Attributes, problems: list
     problems += found
     if found:
         return {}
-    return {"output": Spec([size and size - sum(pair) for size, pair in zip(whole, margins)], spec.dtype)}
+    return {"output": Spec([size and size - sum(pair) for size, pair in zip(whole, margins, strict=True)], spec.dtype)}
 
 
 def _prepare(
@@ -121,11 +124,15 @@ def _prepare(
             yield by_rows(backend, _to_space, options, {"blocks": blocks}, {"space": space})
 
     if names == _PADS:
-        rows, row_elements = shape[0], math.prod(n + sum(pair) for n, pair in zip(shape[1:], options.margins[1:]))
+        rows, row_elements = (
+            shape[0],
+            math.prod(n + sum(pair) for n, pair in zip(shape[1:], options.margins[1:], strict=True)),
+        )
     else:
         rows, row_elements = shape[0] // offsets, offsets * math.prod(shape[1:])
     scratch_bytes = 4 * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize)
-    return with_float_upstream(inputs, Program(stages, scratch_bytes))
+    streams = ("input" if is_forward else GRAD_OUTPUT) if to_blocks else None  # blocks are not read in their order
+    return with_float_upstream(inputs, Program(stages, scratch_bytes, streams=streams))
 
 
 _BLOCK_SHAPE = Attribute("block_shape", "A block's size on each axis after the first.", integers(1), required=True)

@@ -50,7 +50,7 @@ def _sizes(layout: _Layout, inputs: Specs, groups: int, problems: list[str]) -> 
         if len(shape) != len(axes):
             found.append(f"{name} has shape {shape}, but needs the {len(axes)} axes {_written(axes)}.")
             continue
-        for index, (axis, size) in enumerate(zip(axes, shape)):
+        for index, (axis, size) in enumerate(zip(axes, shape, strict=True)):
             factor, known = groups if len(axis) > 1 else 1, sizes.setdefault(axis[-1], None)
             if size is None:
                 continue
@@ -74,7 +74,7 @@ def _window(attributes: Attributes) -> Window:
 
 def _feature_sizes(sizes: _Sizes, window: Window, problems: list[str]) -> _Sizes | None:
     features, found = dict(sizes), []
-    for pixel, tap, word, stride, padding, dilation in zip("HW", "YX", ("height", "width"), *window):
+    for pixel, tap, word, stride, padding, dilation in zip("HW", "YX", ("height", "width"), *window, strict=True):
         size, taps = sizes[pixel], sizes[tap]
         features[pixel] = None
         if taps == 0:
@@ -128,7 +128,7 @@ def _prepare(
     def elements(letters: str) -> int:
         return math.prod(out_sizes[letter] for letter in letters)
 
-    pixels = math.prod(sizes[letter] + 2 * padding for letter, padding in zip("HW", window.padding))
+    pixels = math.prod(sizes[letter] + 2 * padding for letter, padding in zip("HW", window.padding, strict=True))
     image_bytes = real.itemsize * (elements("GC") * pixels + elements("GOHW"))
     products, batch = elements("GOCYXHW") * len(wanted), sizes["N"]
     step = rows_at_once(backend, batch, image_bytes + products // _PRODUCTS_TO_CUT)

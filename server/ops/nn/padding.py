@@ -21,16 +21,18 @@ _NARROW = 4  # a border that goes a line at a time, since NumPy is slow across s
 
 
 def margins_of(before: Sequence[int], after: Sequence[int], rank: int, first_axis: int = 0) -> Margins:
-    given = (*[(0, 0)] * first_axis, *zip(before, after))
+    given = (*[(0, 0)] * first_axis, *zip(before, after, strict=True))
     return (*given, *[(0, 0)] * (rank - len(given)))
 
 
 def grown(shape: Shape, margins: Margins) -> Shape:
-    return tuple(None if size is None else size + sum(pair) for size, pair in zip(shape, margins))
+    return tuple(None if size is None else size + sum(pair) for size, pair in zip(shape, margins, strict=True))
 
 
 def interior(padded: DeviceArray, margins: Margins) -> DeviceArray:
-    return padded[tuple(slice(before, size - after) for size, (before, after) in zip(padded.shape, margins))]
+    return padded[
+        tuple(slice(before, size - after) for size, (before, after) in zip(padded.shape, margins, strict=True))
+    ]
 
 
 def pad_into(
@@ -133,7 +135,7 @@ def _shapes(inputs: Specs, attributes: Attributes, problems: list[str]) -> Specs
         problems += [f"{name} is {attributes[name]}, but input {shape} has only {len(shape)} axes." for name in long]
         return {}
     margins, mode = _margins(attributes, len(shape)), attributes.get("mode", "constant")
-    if mode != "constant" and any(size == 0 and any(pair) for size, pair in zip(shape, margins)):
+    if mode != "constant" and any(size == 0 and any(pair) for size, pair in zip(shape, margins, strict=True)):
         problems.append(f"mode {mode!r} repeats elements, but input {shape} has none on an axis that is padded.")
     return {"output": Spec(grown(shape, margins), inputs["input"].dtype)}
 
@@ -154,10 +156,11 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
         source, out = (array.reshape(rows, *array.shape[first:]) for array in (source, out))
         yield by_rows(backend, kernel, options, {"array": source}, {"out": out})
 
-    row_elements = math.prod(size + sum(pair) for size, pair in zip(shape[first:], margins[first:]))
+    row_elements = math.prod(size + sum(pair) for size, pair in zip(shape[first:], margins[first:], strict=True))
     copies = 2 if options.mode == "constant" else 16  # a long border has several arrays of indices or sums
     scratch_bytes = copies * running_bytes(backend, rows, row_elements * inputs["input"].dtype.itemsize)
-    return with_float_upstream(inputs, Program(stages, scratch_bytes))
+    streams = GRAD_OUTPUT if GRAD_OUTPUT in inputs else "input"
+    return with_float_upstream(inputs, Program(stages, scratch_bytes, streams=streams))
 
 
 PAD = Op(
