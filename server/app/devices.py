@@ -62,7 +62,7 @@ def _open_gpu(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLos
     from lossd.server.kernels.cuda import CudaBackend
     from lossd.server.kernels.cuda.devices import first_gpu, import_cupy
 
-    cupy, (_, _, number) = import_cupy(), settings.device.partition(":")
+    cupy, (_, _, number) = import_cupy(owns_process=settings.owns_process), settings.device.partition(":")
     backend = CudaBackend(
         cupy,
         first_gpu(cupy) if settings.device == "auto" else int(number or 0),

@@ -73,6 +73,7 @@ class Settings:
     load: Sequence[Path] = ()
     name: str | None = None  # a named server keeps its parameters over a restart
     state_dir: Path | None = None  # None is a folder for its name, under the user's state folder
+    owns_process: bool = True  # false for an engine in a caller's process
 
 
 _OF_AN_ENGINE: dict[str, Callable[[str], Any]] = {
@@ -93,4 +94,4 @@ def engine_settings(state_dir: Path) -> Settings:
                 given[name] = parse(text)
             except ValueError as error:
                 raise ValueError(f"{variable}: {error}") from None
-    return Settings(state_dir=state_dir, **given)
+    return Settings(state_dir=state_dir, owns_process=False, **given)
