@@ -1,7 +1,7 @@
-"""The one autograd function. A `Rule` tells it what to ask of the service in each direction."""
+"""The one autograd function, and the `Rule` that tells it what to ask of the service in each direction."""
 
-import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias, TypeVar, cast
 
 import torch
@@ -12,6 +12,7 @@ from lossd.protos.errors import Conflict, InvalidArgument, quoted
 
 from ._clients import default_client
 from ._parameters import Parameter
+from ._tensors import Like, to_gradient, to_tensor
 
 Tensors: TypeAlias = Mapping[str, Tensor]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -22,95 +23,113 @@ def eager(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
-def graph_is_retained() -> bool:
-    """Whether the backward pass that is running leaves saved tensors for another one."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-class Rule(abc.ABC):
-    """One call of an op. `wanted` names the local inputs that need a gradient, and is empty under `no_grad`.
+@dataclass(eq=False)
+class Rule:
+    """One call of any op: a Forward, and then a Backward that sends the saved inputs again.
 
     A rule keeps no tensor itself: what it gives autograd to save is checked for changes in place, freed after
     the backward pass, and dropped and made again under activation checkpointing.
     """
 
-    def __init__(
-        self,
-        op: str,
-        options: Mapping[str, Any],
-        client: Client | None,
-        timeout: float | None,
-        outputs: Sequence[str] = (),
-    ) -> None:
-        if mistaken := [name for name in outputs if str(name) in ("output", "loss") or str(name).startswith("grad")]:
-            raise InvalidArgument(f"{op}: outputs names further outputs, which {quoted(mistaken[0])} is not.")
-        self.op, self.options, self.timeout, self.outputs = op, options, timeout, outputs
-        self._given_client = client
-        self.trained: dict[str, Parameter] = {}  # the remote inputs that need a gradient
-        self._due: tuple[Tensor, Tensors] | None = None  # to them, for a moment of the backward pass
+    op: str
+    attributes: dict[str, Any]
+    given_client: Client | None
+    timeout: float | None
+    outputs: Sequence[str] = ()  # further ones, which get no gradient
 
-    @abc.abstractmethod
-    def forward(self, inputs: Tensors, wanted: Sequence[str]) -> tuple[Tensors, Tensors]:
-        """The op's results, and the tensors to save."""
+    def apply(self, inputs: Mapping[str, Any], saved: Tensors | None = None, dtype: torch.dtype | None = None) -> Any:
+        """The output, as `dtype` if that is given. With further `outputs`, a tuple of it and those.
 
-    @abc.abstractmethod
-    def backward(self, upstream: Tensor, saved: Tensors, wanted: Sequence[str]) -> Tensors:
-        """The wanted gradients."""
-
-    def apply(self, inputs: Mapping[str, Tensor | Parameter | None], dtype: torch.dtype | None = None) -> Any:
-        """The output, as `dtype` if that is given. With further `outputs`, a tuple of it and those."""
-        given = {name: each for name, each in inputs.items() if isinstance(each, Tensor)}
-        remote = {name: each for name, each in inputs.items() if isinstance(each, Parameter)}
-        self.client = self._given_client or next((each.client for each in remote.values()), None) or default_client()
-        self.options = {**self.options, **{name: each.handle for name, each in remote.items()}}
-        self._steps = [(each, each.handle.steps) for each in remote.values()]
-        wanted = [name for name, tensor in given.items() if tensor.requires_grad] if torch.is_grad_enabled() else []
-        self.trained = {name: each for name, each in remote.items() if each.requires_grad and torch.is_grad_enabled()}
-        _, output, *further = _Remote.apply(self, list(given), wanted, self._token(), *given.values())  # type: ignore[no-untyped-call]
-        output = output.to(dtype or output.dtype)
+        `inputs` are tensors and Parameters. The backward pass gets `saved`, which by default are the tensors.
+        """
+        for name in self.outputs:
+            if str(name) in ("output", "loss") or str(name).startswith("grad"):
+                raise InvalidArgument(f"{self.op}: outputs names further outputs, which {quoted(name)} is not.")
+        self.wanted: dict[str, Like] = {}  # the local inputs that need a gradient
+        self.trained: dict[str, Parameter] = {}  # the remote ones that do
+        self._steps: list[tuple[Parameter, int]] = []
+        tensors, client, is_recorded = {}, self.given_client, torch.is_grad_enabled()
+        for name, each in inputs.items():
+            if isinstance(each, Parameter):
+                client, self.attributes[name] = client or each.client, each.handle
+                self._steps.append((each, each.handle.steps))
+                if is_recorded and each.requires_grad:
+                    self.trained[name] = each
+            else:
+                tensors[name] = each
+                if is_recorded and each.requires_grad:
+                    self.wanted[name] = Like(each.shape, each.dtype, each.device)
+        self.client, token = client or default_client(), self._token() if self.trained else None
+        saved = tensors if saved is None else saved
+        _, output, *further = _Remote.apply(self, tensors, saved, token, *tensors.values())  # type: ignore[no-untyped-call]
+        if dtype and dtype != output.dtype:
+            output = output.to(dtype)
         return (output, *further) if further else output
+
+    def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
+        """The op's results, and all that is to be saved. Saved gradients have names that begin with "grad_"."""
+        return self.call_forward(inputs), saved
+
+    def backward(self, upstream: Tensor, saved: Tensors) -> dict[str, Tensor]:
+        """The wanted gradients."""
+        return self.call_backward(upstream, saved, self.wanted)
+
+    def call_forward(self, inputs: Tensors, further: Sequence[str] = ()) -> Tensors:
+        outputs, device = (*self.outputs, *further), _result_device(inputs)
+        arrays = self.client.forward(self.op, outputs=outputs, timeout=self.timeout, **inputs, **self.attributes)
+        return {name: to_tensor(array, device) for name, array in arrays.items()}
+
+    def call_backward(self, upstream: Tensor, saved: Tensors, names: Collection[str]) -> dict[str, Tensor]:
+        arrays = self.client.backward(self.op, upstream, gradients=names, **self._backward_arguments(saved))
+        return {name: to_gradient(arrays[name], self.wanted[name]) for name in names}
 
     def begin_backward(self, upstream: Tensor, saved: Tensors) -> Tensor | None:
         """Returns the token's gradient."""
         for parameter, steps in self._steps:
             if parameter.handle.steps != steps:
                 raise Conflict(f"{self.op}: the parameter {parameter.name!r} was stepped between forward and backward.")
-        self._due = (upstream, saved) if self.trained else None
-        return torch.empty(0, device="cpu") if self.trained else None
-
-    def _token(self) -> Tensor | None:
-        """A leaf that stands for the remote inputs. They get a gradient when it does, so not from `autograd.grad`."""
         if not self.trained:
             return None
+        self._due = upstream, saved  # to the remote inputs, if the token's hook runs
+        return torch.empty(0, device="cpu")
+
+    def _token(self) -> Tensor:
+        """A leaf that stands for the remote inputs. They get a gradient when it does, so not from `autograd.grad`."""
         token = torch.empty(0, device="cpu", requires_grad=True)
         token.register_hook(self._accumulate)  # type: ignore[no-untyped-call]
         return token
 
     @eager
     def _accumulate(self, of_token: Tensor) -> None:
-        assert self._due
-        (upstream, saved), self._due = self._due, None
-        inputs: dict[str, Any] = {name: tensor for name, tensor in saved.items() if not name.startswith("grad_")}
+        upstream, saved = self._due
+        del self._due
         for parameter in self.trained.values():
             if parameter.reopen:
                 parameter.reopen()
             parameter.has_gradient = True
-        self.client.accumulate(
-            self.op, upstream, gradients=self.trained, timeout=self.timeout, **inputs, **self.options
-        )
+        self.client.accumulate(self.op, upstream, gradients=self.trained, **self._backward_arguments(saved))
+
+    def _backward_arguments(self, saved: Tensors) -> dict[str, Any]:
+        inputs = {name: tensor for name, tensor in saved.items() if not name.startswith("grad_")}
+        return {"timeout": self.timeout, **inputs, **self.attributes}
+
+
+def _result_device(inputs: Tensors) -> torch.device:
+    """That of `input`, or of the table if `input` holds indices into one."""
+    ranked = sorted(inputs.items(), key=lambda item: (not item[1].is_floating_point(), item[0] != "input"))
+    return ranked[0][1].device if ranked else torch.device("cpu")
 
 
 class _Remote(torch.autograd.Function):
     """Its first result is an empty anchor, by which `backward` finds its place in the graph without an input."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rule: Rule, names: list[str], wanted: list[str], token: Tensor | None, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        results, saved = rule.forward(dict(zip(names, tensors)), wanted)
-        output, *further = [results[name] for name in ("output", *rule.outputs)]
+    def forward(ctx: Any, rule: Rule, inputs: Tensors, saved: Tensors, *tracked: Tensor | None) -> tuple[Tensor, ...]:
+        """`tracked` are the token and the inputs again, as autograd looks into no mapping."""
+        results, saved = rule.forward(inputs, saved)
+        output, further = results["output"], [results[name] for name in rule.outputs]
         anchor = output.new_empty(0)
-        ctx.rule, ctx.names, ctx.wanted, ctx.saved_names = rule, names, wanted, list(saved)
+        ctx.rule, ctx.input_names, ctx.saved_names = rule, tuple(inputs), tuple(saved)
         ctx.save_for_backward(anchor, *saved.values())
         ctx.mark_non_differentiable(*further)
         return anchor, output, *further
@@ -118,17 +137,19 @@ class _Remote(torch.autograd.Function):
     @staticmethod
     @eager
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
-        (anchor, *saved), upstream = ctx.saved_tensors, upstreams[1]
-        named = dict(zip(ctx.saved_names, saved))
-        of_token = ctx.rule.begin_backward(upstream, named)
-        with torch.no_grad():
-            gradients = ctx.rule.backward(upstream, named, ctx.wanted) if ctx.wanted else {}
-        if torch.is_grad_enabled():  # create_graph=True
+        rule, (anchor, *tensors), upstream = ctx.rule, ctx.saved_tensors, upstreams[1]
+        saved = dict(zip(ctx.saved_names, tensors, strict=True))
+        of_token = rule.begin_backward(upstream, saved)
+        if not rule.wanted:
+            gradients = {}
+        elif not torch.is_grad_enabled():
+            gradients = rule.backward(upstream, saved)
+        else:  # create_graph=True
             gradients = {
-                name: _Final.apply(ctx.rule.op, gradient, anchor, upstream)  # type: ignore[no-untyped-call]
-                for name, gradient in gradients.items()
+                name: _Final.apply(rule.op, gradient, anchor, upstream)  # type: ignore[no-untyped-call]
+                for name, gradient in torch.no_grad()(rule.backward)(upstream, saved).items()
             }
-        return None, None, None, of_token, *map(gradients.get, ctx.names)
+        return None, None, None, of_token, *map(gradients.get, ctx.input_names)
 
 
 class _Final(torch.autograd.Function):

@@ -12,11 +12,14 @@ from lossd.client._client import Client
 from lossd.client._headers import names
 from lossd.protos.errors import InvalidArgument
 
-from ._autograd import eager
-from ._loss_rules import CrossEntropy, GuessingCrossEntropy, LinearCrossEntropy, NegativeLogLikelihood, class_axis
-from ._ops import Plain
+from ._autograd import Rule, Tensors, eager
+from ._internals import implicit_softmax_dim
 from ._parameters import Parameter, input_of
+from ._positions import Positions, class_axis
+from ._rules import GuessedUpstream, LocalGradient, Pullback, ScaledGradient
 from ._tensors import is_autocast, tensor_of
+
+_LARGE_FLOAT16_BYTES = 16 * 1024**2  # from here on, logits take longer to widen than to send twice
 
 
 @eager
@@ -44,20 +47,17 @@ def cross_entropy(
 
     With `outputs`, any of "total_weight", "lse", "argmax" and "entropy", it gives a tuple of the loss and those.
     """
-    inputs, options = _request("cross_entropy", input, target, weight, sample_weight, denominator, axis)
-    reduction = chosen_reduction(size_average, reduce, reduction)
-    options |= {
-        "reduction": reduction,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "z_loss": z_loss,
-        "softcap": softcap,
-        "logit_scale": logit_scale,
-    }
-    logits = inputs["input"]
-    is_large_half = logits.dtype == torch.float16 and logits.nbytes >= GuessingCrossEntropy.LEAST_BYTES
-    rule = GuessingCrossEntropy if is_large_half else CrossEntropy
-    return rule("cross_entropy", options, client, timeout, names(outputs)).apply(inputs, _loss_type(inputs))
+    inputs = _inputs("cross_entropy", input, target, denominator, weight=weight, sample_weight=sample_weight)
+    inputs["input"], axis = _classes_last(inputs["input"], inputs["target"], axis)
+    reduction, positions = chosen_reduction(size_average, reduce, reduction), Positions(axis, ignore_index)
+    attributes = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator, "axis": axis}
+    attributes |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap, "logit_scale": logit_scale}
+    call, fused = ("cross_entropy", attributes, client, timeout, names(outputs)), ("input", "target")
+    if (logits := inputs["input"]).dtype == torch.float16 and logits.nbytes >= _LARGE_FLOAT16_BYTES:
+        shape = positions.shape(logits.shape) if str(reduction).lower() == "none" else ()
+        return GuessedUpstream(*call, fused=fused, output_shape=shape).apply(inputs, dtype=_loss_type(inputs))
+    rule = ScaledGradient(*call, fused=fused, factor=positions.factor)
+    return rule.apply(inputs, _all_but_input(inputs), _loss_type(inputs))
 
 
 @eager
@@ -85,20 +85,15 @@ def linear_cross_entropy(
 
     `input` is shaped (…, D), and the head (C, D). PyTorch's `options`, on how to cut up the work, have no effect.
     """
-    inputs = _inputs("linear_cross_entropy", input, target, weight, sample_weight, denominator)
+    inputs = _inputs("linear_cross_entropy", input, target, denominator, weight=weight, sample_weight=sample_weight)
     head = {"linear_weight": linear_weight, "linear_bias": linear_bias}
     inputs |= {name: input_of(name, value, "float") for name, value in head.items() if value is not None}
-    attributes = {
-        "reduction": reduction,
-        "ignore_index": -100 if ignore_index is None else ignore_index,
-        "label_smoothing": label_smoothing,
-        "denominator": denominator,
-        "z_loss": z_loss,
-        "softcap": softcap,
-        "logit_scale": logit_scale,
-    }
-    rule = LinearCrossEntropy("linear_cross_entropy", attributes, client, timeout, names(outputs))
-    return rule.apply(inputs, _loss_type(inputs))
+    attributes: dict[str, Any] = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator}
+    attributes |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap, "logit_scale": logit_scale}
+    call = "linear_cross_entropy", attributes, client, timeout, names(outputs)
+    # The head's gradient sums over positions, so it cannot be scaled by position afterwards and waits for Backward.
+    rule = ScaledGradient(*call, fused=("input",), factor=Positions(-1, ignore_index).factor, residuals=("normalizer",))
+    return rule.apply(inputs, {"target": inputs["target"]}, _loss_type(inputs))
 
 
 @eager
@@ -122,10 +117,20 @@ def nll_loss(
 
     With `outputs="total_weight"` it gives a tuple of the loss and that.
     """
-    inputs, options = _request("nll_loss", input, target, weight, sample_weight, denominator, axis)
-    options |= {"reduction": chosen_reduction(size_average, reduce, reduction), "ignore_index": ignore_index}
-    rule = Plain if isinstance(weight, Parameter) else NegativeLogLikelihood  # which needs the weights at hand
-    return rule("nll_loss", options, client, timeout, names(outputs)).apply(inputs, _loss_type(inputs))
+    inputs = _inputs("nll_loss", input, target, denominator, weight=weight, sample_weight=sample_weight)
+    inputs["input"], axis = _classes_last(inputs["input"], inputs["target"], axis)
+    reduction = chosen_reduction(size_average, reduce, reduction)
+    attributes = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator, "axis": axis}
+    call = "nll_loss", attributes, client, timeout, names(outputs)
+    if isinstance(weight, Parameter):  # a local gradient needs the weights at hand
+        return Rule(*call).apply(inputs, dtype=_loss_type(inputs))
+
+    def pullback(results: Tensors) -> Pullback:
+        divisor = results["total_weight"] if denominator is None else denominator
+        is_mean = (reduction or "mean").lower() == "mean"
+        return functools.partial(Positions(axis, ignore_index).nll_gradient, float(divisor) if is_mean else 1.0)
+
+    return LocalGradient(*call, pullback=pullback).apply(inputs, _all_but_input(inputs), _loss_type(inputs))
 
 
 @eager
@@ -140,60 +145,40 @@ def log_softmax(
 ) -> Tensor:
     """`torch.nn.functional.log_softmax` on the service."""
     input = tensor_of("input", input, "float")
-    if dim is None:  # PyTorch's choice, and its warning
-        dim = torch.nn.functional._get_softmax_dim("log_softmax", input.ndim, _stacklevel + 1)  # type: ignore[attr-defined]
+    if dim is None:
+        dim = implicit_softmax_dim("log_softmax", input.ndim, _stacklevel + 1)
     if dtype is None and is_autocast(input):  # whose choice differs between devices
         dtype = input.new_empty(0).log_softmax(0).dtype
-    rule = Plain("log_softmax", {"axis": dim}, client, timeout)
+    rule = Rule("log_softmax", {"axis": dim}, client, timeout)
     output: Tensor = rule.apply({"input": torch.atleast_1d(input.to(dtype or input.dtype))})  # type: ignore[no-untyped-call]
     return output if input.ndim else output[0]
 
 
-def _inputs(
-    op: str,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | Parameter | None,
-    sample_weight: Tensor | None,
-    denominator: float | Tensor | None,
-) -> dict[str, Any]:
-    inputs = {"input": tensor_of("input", input, "float"), "target": tensor_of("target", target, "integer or float")}
-    weights = {"weight": weight, "sample_weight": sample_weight}
+def _inputs(op: str, input: Tensor, target: Tensor, denominator: object, **weights: object) -> dict[str, Any]:
     for name, value in (*weights.items(), ("denominator", denominator)):
-        if isinstance(value, Tensor | Parameter) and value.requires_grad and torch.is_grad_enabled():
+        if isinstance(value, (Tensor, Parameter)) and value.requires_grad and torch.is_grad_enabled():
             raise InvalidArgument(
                 f"{op}: {name} requires a gradient, but gets none. "
                 "Detach it, or apply it yourself to the losses of reduction='none'."
             )
+    inputs = {"input": tensor_of("input", input, "float"), "target": tensor_of("target", target, "integer or float")}
     return inputs | {name: input_of(name, value, "numeric") for name, value in weights.items() if value is not None}
 
 
-def _request(
-    op: str,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | Parameter | None,
-    sample_weight: Tensor | None,
-    denominator: float | Tensor | None,
-    axis: int | None,
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The inputs of a loss on logits, and the options that depend on tensors."""
-    inputs = _inputs(op, input, target, weight, sample_weight, denominator)
-    if (moved := _classes_last(inputs["input"], inputs["target"], axis)) is not None:
-        inputs["input"], axis = moved, -1
-    return inputs, {"denominator": denominator, "axis": axis}
+def _all_but_input(inputs: dict[str, Any]) -> Tensors:
+    return {name: each for name, each in inputs.items() if name != "input" and isinstance(each, Tensor)}
 
 
-def _classes_last(input: Tensor, labels: Tensor, axis: int | None) -> Tensor | None:
-    """The input as it lies in memory, if it was transposed to put its classes second. That spares two slow copies.
+def _classes_last(input: Tensor, labels: Tensor, axis: int | None) -> tuple[Tensor, int | None]:
+    """The input as it lies in memory, if it was transposed, and its axis of classes. That spares two slow copies.
 
     A call that the server will refuse stays as it is, so that the message has the caller's shapes.
     """
-    axis = class_axis(input, axis)
-    if input.is_contiguous() or labels.is_floating_point() or type(axis) is not int or not 0 <= axis < input.ndim:
-        return None
-    moved = input.movedim(axis, -1)
-    return moved if moved.is_contiguous() and moved.shape[:-1] == labels.shape else None
+    classes = class_axis(input.ndim, axis)
+    if input.is_contiguous() or labels.is_floating_point() or type(classes) is not int or not 0 <= classes < input.ndim:
+        return input, axis
+    moved = input.movedim(classes, -1)
+    return (moved, -1) if moved.is_contiguous() and moved.shape[:-1] == labels.shape else (input, axis)
 
 
 def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: str) -> str:
@@ -207,6 +192,8 @@ def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: 
 
 def _loss_type(inputs: dict[str, Tensor]) -> torch.dtype:
     """PyTorch's type for the loss. The service's is at least float32."""
-    factors = ("input", "target", "weight") if inputs["target"].is_floating_point() else ("input",)
-    dtypes = [inputs[name].dtype for name in factors if isinstance(inputs.get(name), Tensor)]
-    return functools.reduce(torch.promote_types, dtypes + [torch.float32] * is_autocast(inputs["input"]))
+    dtype = inputs["input"].dtype
+    for factor in (inputs["target"], inputs.get("weight")) if inputs["target"].is_floating_point() else ():
+        if isinstance(factor, Tensor):
+            dtype = torch.promote_types(dtype, factor.dtype)
+    return torch.float32 if dtype.itemsize < 4 and is_autocast(inputs["input"]) else dtype

@@ -15,19 +15,19 @@ from lossd.client._training import WRITE_GRACE_SECONDS
 from lossd.protos.errors import Conflict, InvalidArgument
 
 from ._autograd import eager
+from ._internals import TensorSubclass
 from ._parameters import Parameter
 
 Group = dict[str, Any]
 
 
-class _StandIn(Tensor):
+class _StandIn(TensorSubclass):
     """Stands for a remote parameter in `param_groups`. Its `grad` is the norm of the remote gradient.
 
     That is all that GradScaler and clipping need: they find an overflow in it, and by scaling it in place they
     tell the step how to scale the remote gradient.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     measure: Callable[[], Tensor | None]
 
     @property
@@ -86,7 +86,7 @@ class Members:
                 self.measure()
             return member.scaled_norm
 
-        stand_in = Tensor._make_subclass(_StandIn, torch.zeros(1, dtype=torch.float64, device="cpu"))
+        stand_in = _StandIn.of(torch.zeros(1, dtype=torch.float64, device="cpu"))
         stand_in.measure = measure
         return stand_in
 
@@ -98,7 +98,7 @@ class Members:
     def measure(self) -> None:
         if self._members and self._members[-1].scaled_norm is None:
             with uninterrupted(WRITE_GRACE_SECONDS):
-                for member, square in zip(self._members, self._client().sync(self._handles())):
+                for member, square in zip(self._members, self._client().sync(self._handles()), strict=True):
                     member.norm = math.sqrt(square)
                     member.scaled_norm = torch.tensor([member.norm], dtype=torch.float64, device="cpu")
                     member.parameter.reopen = self._reopen if member.parameter.handle.world_size == 1 else None
@@ -170,7 +170,7 @@ class Members:
             member.scaled_norm = member.parameter.reopen = None
 
     def _check_steps(self, expected: Iterable[int], whose: str) -> None:
-        for parameter, steps in zip(self, expected):
+        for parameter, steps in zip(self, expected, strict=True):
             if (found := parameter.handle.steps) != steps:
                 raise Conflict(
                     f"the parameter {parameter.name!r} is at step {found} on the server, but {whose} is at "

@@ -14,6 +14,7 @@ from lossd.client._training import WRITE_GRACE_SECONDS
 from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
 
 from ._autograd import eager
+from ._internals import UnscalingOptimizer, hooks, mark_stepped, version
 from ._members import Group, Members
 from ._parameters import Parameter
 
@@ -60,7 +61,7 @@ class _OpenStep(NamedTuple):
     gradients: list[tuple[Tensor, int]]  # each with its count of changes in place
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(UnscalingOptimizer):
     """Steps the optimizer `local` and the server's `parameters` as one. `local` may be None.
 
     Remote parameters follow the algorithm and settings of `local`. For others, give groups as PyTorch takes them:
@@ -72,9 +73,6 @@ class Optimizer(torch.optim.Optimizer):
     Parameters that have been stepped before need either `load_state_dict`, to resume, or `restart=True`, to drop
     their optimizer state.
     """
-
-    # GradScaler then calls `step` after an overflow too, which is how the remote gradients get dropped.
-    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -162,7 +160,7 @@ class Optimizer(torch.optim.Optimizer):
         if found_inf is not None:
             vars(self).update(found_inf=found_inf, grad_scale=grad_scale)
         if self.local:
-            self.local._opt_called = True  # type: ignore[attr-defined]  # or a scheduler of its own would warn
+            mark_stepped(self.local)
         return loss
 
     @eager
@@ -187,7 +185,7 @@ class Optimizer(torch.optim.Optimizer):
             self.local.step()
 
     def _local_gradients(self) -> list[tuple[Tensor, int]]:
-        return [(grad, grad._version) for grad in _gradients(self.local)] if self.local else []
+        return [(grad, version(grad)) for grad in _gradients(self.local)] if self.local else []
 
     @eager
     def _settle(self) -> bool:
@@ -211,7 +209,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The remote parameters' values and state stay on the server: see `Client.save`."""
         self._settle()
-        for hook in self._optimizer_state_dict_pre_hooks.values():
+        for hook in hooks(self, "state_dict", "pre"):
             hook(self)
         state = {
             "local": self.local and self.local.state_dict(),
@@ -219,11 +217,11 @@ class Optimizer(torch.optim.Optimizer):
             "followed": [dict(followed) for _, followed in self._groups],
             "steps": self._members.steps(),
         }
-        return self._through(self._optimizer_state_dict_post_hooks.values(), state)
+        return self._through(hooks(self, "state_dict", "post"), state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Call it after `Client.load`. Raises Conflict unless the server's parameters are at the same step."""
-        state = self._through(self._optimizer_load_state_dict_pre_hooks.values(), dict(state_dict))
+        state = self._through(hooks(self, "load_state_dict", "pre"), dict(state_dict))
         names = list(self._members.steps())
         if list(state.get("steps", ())) != names or len(state.get("groups", ())) != len(self._groups):
             raise InvalidArgument(f"the state is not that of an optimizer with the remote parameters {names}.")
@@ -231,18 +229,20 @@ class Optimizer(torch.optim.Optimizer):
         self._open_step = None
         if self.local:
             self.local.load_state_dict(state["local"])
-        for (group, followed), saved, saved_followed in zip(self._groups, state["groups"], state["followed"]):
+        for (group, followed), saved, saved_followed in zip(
+            self._groups, state["groups"], state["followed"], strict=True
+        ):
             group.update(_by_value(saved))
             followed.clear()
             followed.update(_by_value(saved_followed))
-        for hook in self._optimizer_load_state_dict_post_hooks.values():
+        for hook in hooks(self, "load_state_dict", "post"):
             hook(self)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("an optimizer of remote parameters cannot be copied or pickled. Use its state_dict().")
 
-    def _through(self, hooks: Iterable[Callable[..., Any]], state: dict[str, Any]) -> dict[str, Any]:
-        for hook in hooks:
+    def _through(self, chain: Iterable[Callable[..., Any]], state: dict[str, Any]) -> dict[str, Any]:
+        for hook in chain:
             state = hook(self, state) or state
         return state
 

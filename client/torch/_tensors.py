@@ -1,7 +1,6 @@
 """The service's results as PyTorch tensors. The SDK itself reads tensors on their way out."""
 
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +11,14 @@ from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import BFLOAT16, Array
 
 
+class Like(NamedTuple):
+    """What a gradient has in common with its input."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
 def to_tensor(array: Array, device: torch.device) -> Tensor:
     """On the CPU it shares the array's memory."""
     if array.dtype == BFLOAT16:
@@ -19,16 +26,12 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device)
 
 
-def to_tensors(arrays: Mapping[str, Array], device: torch.device) -> dict[str, Tensor]:
-    return {name: to_tensor(array, device) for name, array in arrays.items()}
-
-
-def to_gradient(result: Any, shape: torch.Size, device: torch.device) -> Tensor:
+def to_gradient(result: Any, like: Like) -> Tensor:
     """One of Backward's results: an array, or the `indices` and `values` of a table's rows."""
     if isinstance(result, np.ndarray):
-        return to_tensor(result, device)
-    indices, values = to_tensor(result.indices, device), to_tensor(result.values, device)
-    return torch.sparse_coo_tensor(indices[None], values, shape, is_coalesced=True, check_invariants=False)
+        return to_tensor(result, like.device)
+    indices, values = to_tensor(result.indices, like.device), to_tensor(result.values, like.device)
+    return torch.sparse_coo_tensor(indices[None], values, like.shape, is_coalesced=True, check_invariants=False)
 
 
 def tensor_of(name: str, value: Any, elements: str) -> Tensor:

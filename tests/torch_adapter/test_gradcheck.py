@@ -9,7 +9,7 @@ import lossd.client.torch as remote
 
 def gradcheck(function, shapes):
     leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes.values()]
-    assert torch.autograd.gradcheck(lambda *tensors: function(**dict(zip(shapes, tensors))), leaves)
+    assert torch.autograd.gradcheck(lambda *tensors: function(**dict(zip(shapes, tensors, strict=True))), leaves)
 
 
 def test_every_gradient_of_every_op_has_a_case(client):

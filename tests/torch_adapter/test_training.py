@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import lossd.client.torch as remote
+from lossd.client import connect
 
 LOSSES = pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
 LARGE_HALF = 1024, 8192  # the least that is sent as float16
@@ -121,6 +122,16 @@ def test_large_float16_logits_cost_a_second_call_only_when_the_upstream_gradient
         counts.append(calls())
     assert counts[1:] == [2, 1]
     assert torch.equal(*gradients[1:])
+
+
+def test_each_client_guesses_the_upstream_gradient_for_itself(client, unix_server, calls):
+    logits, target = labelled(*LARGE_HALF, torch.float16)
+    counts = []
+    with connect(unix_server.address) as other:
+        for each, upstream in [(client, 128), (other, 256)] * 2:
+            gradient(upstream * remote.cross_entropy(logits, target, client=each), logits)
+            counts.append(calls())
+    assert counts[1:] == [2, 1, 1]
 
 
 def test_large_float16_losses_by_position_are_right_whether_or_not_the_guess_is(client, calls):
