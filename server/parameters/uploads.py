@@ -15,7 +15,8 @@ from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import AlreadyExists, InvalidArgument, TooLarge, quoted
 from lossd.protos.tensors import FLOATS, Slot, Spec, decode_spec
 from lossd.server.kernels import DeviceArray, Launch, arithmetic_type
-from lossd.server.ops.core.stages import Stage, in_waves
+from lossd.server.ops.core.stages import in_waves
+from lossd.server.scheduling.task import Stage
 
 from .checkpoints.claims import Claims
 from .locks import holding
@@ -60,6 +61,7 @@ class _Upload(Source):
             self._sent.shape, arithmetic_type(self._sent.dtype) if request.trainable else self._sent.dtype
         )
         self._data, self._is_drawn = _checked_chunks(data, self._sent), request.HasField("distribution")
+        self.id = request.upload
         self.names, self.nbytes = [self.name], bytes_of(self._spec, 1 + request.trainable)
         self.label = f"{self.name}, with its gradient," if request.trainable else str(self.name)
 
@@ -146,7 +148,8 @@ def _check(request: messages.PutRequest) -> Slot:
 async def _take_over(store: Store, parameter: Parameter, upload: int) -> None:
     async def shut_out() -> None:
         await end_round(store.storage, [parameter])
-        parameter.incarnation, parameter.upload, parameter.last_round = secrets.randbits(64), upload, Round(-1)
+        parameter.incarnation, parameter.lineage = secrets.randbits(64), secrets.randbits(64)
+        parameter.upload, parameter.last_round = upload, Round(-1)
 
     with await holding(exclusive=[parameter.grad_lock]):
         await to_the_end(shut_out())
