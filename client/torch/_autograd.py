@@ -90,7 +90,7 @@ class Rule:
                 raise Conflict(f"{self.op}: the parameter {parameter.name!r} was stepped between forward and backward.")
         if not self.trained:
             return None
-        self._due = upstream, saved  # to the remote inputs, if the token's hook runs
+        self._due = upstream, saved  # for `_accumulate`, which runs only if the token is to get a gradient
         return torch.empty(0, device="cpu")
 
     def _token(self) -> Tensor:

@@ -36,7 +36,7 @@ class LocalGradient(Rule):
 class ValueAndGradient(Rule):
     """For an op that declares value-and-gradient: gradients come with the value, before the upstream one is known."""
 
-    fused: Sequence[str]  # the inputs whose gradients come that way, the one that the op declares first
+    fused: Sequence[str]  # the inputs whose gradients come that way; the first is the one that the op declares
 
     def call_fused(
         self, inputs: Tensors, names: Collection[str], further: Sequence[str] = (), upstream: Tensor | None = None

@@ -54,6 +54,18 @@ def test_the_gradient_that_arrives_becomes_the_leafs_without_a_copy(client, upst
     assert logits.data_ptr() not in saved
 
 
+@pytest.mark.parametrize("shape", [(32, 10), (1024, 4096)], ids=str)
+def test_in_process_the_logits_and_earlier_gradients_stay_as_they_are(shape):
+    problems = [labelled(*shape) for _ in range(3)]
+    originals = [logits.detach().clone() for logits, _ in problems]
+    with connect("inprocess") as client:
+        for logits, target in problems:
+            remote.cross_entropy(logits, target, reduction="sum", client=client).backward()
+    for (logits, target), original in zip(problems, originals, strict=True):
+        assert torch.equal(logits, original)
+        assert_close(logits.grad, gradient(F.cross_entropy(logits, target, reduction="sum"), logits))
+
+
 @LOSSES
 @pytest.mark.parametrize("upstreams", [(1, 1, 1), (2, 1, 3)], ids=str)
 def test_a_retained_graph_gives_the_gradient_again_whatever_became_of_the_last(client, name, upstreams):
