@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import lossd.client.torch as remote
+from lossd.client import connect
 
 LOSSES = pytest.mark.parametrize("name", ["cross_entropy", "nll_loss"])
 LARGE_HALF = 1024, 8192  # the least that is sent as float16
@@ -51,6 +52,18 @@ def test_the_gradient_that_arrives_becomes_the_leafs_without_a_copy(client, upst
     (upstream * loss).backward()
     assert logits.grad.data_ptr() in saved
     assert logits.data_ptr() not in saved
+
+
+@pytest.mark.parametrize("shape", [(32, 10), (1024, 4096)], ids=str)
+def test_in_process_the_logits_and_earlier_gradients_stay_as_they_are(shape):
+    problems = [labelled(*shape) for _ in range(3)]
+    originals = [logits.detach().clone() for logits, _ in problems]
+    with connect("inprocess") as client:
+        for logits, target in problems:
+            remote.cross_entropy(logits, target, reduction="sum", client=client).backward()
+    for (logits, target), original in zip(problems, originals, strict=True):
+        assert torch.equal(logits, original)
+        assert_close(logits.grad, gradient(F.cross_entropy(logits, target, reduction="sum"), logits))
 
 
 @LOSSES
@@ -121,6 +134,16 @@ def test_large_float16_logits_cost_a_second_call_only_when_the_upstream_gradient
         counts.append(calls())
     assert counts[1:] == [2, 1]
     assert torch.equal(*gradients[1:])
+
+
+def test_each_client_guesses_the_upstream_gradient_for_itself(client, unix_server, calls):
+    logits, target = labelled(*LARGE_HALF, torch.float16)
+    counts = []
+    with connect(unix_server.address) as other:
+        for each, upstream in [(client, 128), (other, 256)] * 2:
+            gradient(upstream * remote.cross_entropy(logits, target, client=each), logits)
+            counts.append(calls())
+    assert counts[1:] == [2, 1, 1]
 
 
 def test_large_float16_losses_by_position_are_right_whether_or_not_the_guess_is(client, calls):
