@@ -72,7 +72,7 @@ def copy_into(memory: Array, source: Array, others_wait: Callable[[], bool]) -> 
         copy[...] = source
         return copy
     axis = next((axis for axis, size in enumerate(source.shape) if size >= 4 * parts), 0)
-    mine, *others = zip(np.array_split(copy, parts, axis), np.array_split(source, parts, axis))
+    mine, *others = zip(np.array_split(copy, parts, axis), np.array_split(source, parts, axis), strict=True)
     threads = [threading.Thread(target=_copy_in_turns, args=(*pair, others_wait)) for pair in others]
     for thread in threads:
         thread.start()

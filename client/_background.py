@@ -20,16 +20,16 @@ from ._handles import Handle
 Result = TypeVar("Result")
 
 
-class _Errand(threading.Thread):
+class BackgroundCall(threading.Thread):
     def has_ended(self, timeout: float) -> bool:
         self.join(timeout)
         return not self.is_alive()
 
 
-_last: weakref.WeakKeyDictionary[Handle, _Errand] = weakref.WeakKeyDictionary()
+_last: weakref.WeakKeyDictionary[Handle, BackgroundCall] = weakref.WeakKeyDictionary()
 
 
-def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
+def start_in_background(call: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
     """It cannot be cancelled. Calls on one trainable handle run in the order in which they were made."""
     try:
         arguments, keywords = _snapshot(arguments), _snapshot(keywords)
@@ -39,9 +39,9 @@ def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: An
     future.set_running_or_notify_cancel()
     handles = list(_trainable([arguments, keywords]))
 
-    def run(earlier: list[_Errand]) -> None:
-        for errand in earlier:
-            errand.join()
+    def run(earlier: list[BackgroundCall]) -> None:
+        for thread in earlier:
+            thread.join()
         try:
             future.set_result(call(*arguments, **keywords))
         except Exception as error:
@@ -49,18 +49,18 @@ def start_errand(call: Callable[..., Result], /, *arguments: Any, **keywords: An
 
     with uninterrupted():
         earlier = [_last[handle] for handle in handles if handle in _last]
-        errand = _Errand(target=run, args=[earlier], name="lossd-call", daemon=True)
-        errand.start()
-        _last.update(dict.fromkeys(handles, errand))
+        thread = BackgroundCall(target=run, args=[earlier], name="lossd-call", daemon=True)
+        thread.start()
+        _last.update(dict.fromkeys(handles, thread))
     return future
 
 
-def wait_for_errands(handles: Iterable[Handle]) -> None:
+def wait_for_background_calls(handles: Iterable[Handle]) -> None:
     """So that a blocking call takes its place in that order. A future's callback cannot: they may be waiting for it."""
-    if not isinstance(threading.current_thread(), _Errand | DeliveryThread):
-        for errand in filter(None, map(_last.get, handles)):
+    if not isinstance(threading.current_thread(), BackgroundCall | DeliveryThread):
+        for thread in filter(None, map(_last.get, handles)):
             with uninterrupted():
-                wait(errand.has_ended)
+                wait(thread.has_ended)
 
 
 def _snapshot(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The calls that a client offers, written once for their blocking and non-blocking forms."""
+"""The calls of ops, written once for their blocking and non-blocking forms."""
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +12,7 @@ from ._arrays import as_array
 from ._handles import Handle
 from ._headers import call_request, could_be_attribute, infer_shape_request, names
 from ._results import Results
-from ._session import Declarations
+from ._session import Session
 from ._transports.base import Request
 
 Arrays = TypeVar("Arrays")
@@ -27,8 +27,10 @@ def _as_input(name: str, tensor: Tensor, elements: str) -> Array | Handle:
     return tensor if type(tensor) is Handle else as_array(name, tensor, elements)
 
 
-class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
+class OpCalls(abc.ABC, Generic[Arrays, Specs, Ops]):
     """Every call takes `timeout`, in seconds, which defaults to the one given to `connect`."""
+
+    _session: Session
 
     def cross_entropy(
         self,
@@ -50,8 +52,8 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         "entropy" and "grad_target".
         """
         optional = {"weight": weight, "sample_weight": sample_weight, "grad_output": grad_output}
-        return self._call_loss(
-            "cross_entropy", {"input": logits, "target": target}, optional, attributes, outputs, timeout
+        return self._compute(
+            timeout, _loss_request, "cross_entropy", {"input": logits, "target": target}, optional, attributes, outputs
         )
 
     def linear_cross_entropy(
@@ -80,11 +82,11 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
             "sample_weight": sample_weight,
             "grad_output": grad_output,
         }
-        return self._call_loss("linear_cross_entropy", required, optional, attributes, outputs, timeout)
+        return self._compute(timeout, _loss_request, "linear_cross_entropy", required, optional, attributes, outputs)
 
     def forward(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Arrays:
         """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
-        return self._call_op(pb.METHOD_FORWARD, op, arguments, outputs, timeout)
+        return self._compute(timeout, op_request, self._session, pb.METHOD_FORWARD, op, arguments, outputs, timeout)
 
     def backward(
         self,
@@ -97,19 +99,30 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         **arguments: Any,
     ) -> Arrays:
         """Gradients by input name: those in `gradients`, or by default all but the target's."""
-        return self._call_op(pb.METHOD_BACKWARD, op, {**arguments, "grad_output": grad_output}, gradients, timeout)
+        return self._compute(
+            timeout,
+            op_request,
+            self._session,
+            pb.METHOD_BACKWARD,
+            op,
+            {**arguments, "grad_output": grad_output},
+            gradients,
+            timeout,
+        )
 
     def value_and_gradient(
         self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
     ) -> Arrays:
         """`loss`, `grad` and further outputs in one pass, for an op that declares that. `grad_output` is optional."""
-        return self._call_op(pb.METHOD_CROSS_ENTROPY, op, arguments, outputs, timeout)
+        return self._compute(
+            timeout, op_request, self._session, pb.METHOD_CROSS_ENTROPY, op, arguments, outputs, timeout
+        )
 
     def infer_shape(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Specs:
         """The Spec of each result of `forward`. Inputs are Specs, or tensors whose data stays here."""
 
         def request() -> pb.InferShapeRequest:
-            inputs, attributes = self._sort(op, arguments, timeout)
+            inputs, attributes = _sort(self._session, op, arguments, timeout)
             specs = {name: Spec(each.shape, each.dtype) for name, each in inputs.items()}
             return infer_shape_request(op, specs, attributes, names(outputs))
 
@@ -123,75 +136,63 @@ class Calls(abc.ABC, Generic[Arrays, Specs, Ops]):
         )
         return ops
 
-    def _call_loss(
-        self,
-        op: str,
-        required: Mapping[str, Tensor],
-        optional: Mapping[str, Tensor | None],
-        attributes: Mapping[str, Any],
-        wanted: Names,
-        timeout: float | None,
-    ) -> Arrays:
-        """Needs no declaration, and so no call to fetch it."""
-
-        def request() -> Request:
-            inputs = {
-                name: _as_input(name, tensor, "integer or float" if name == "target" else "float")
-                for name, tensor in required.items()
-            }
-            for name, tensor in optional.items():
-                if tensor is not None:
-                    inputs[name] = _as_input(name, tensor, "float")
-            return call_request(pb.METHOD_CROSS_ENTROPY, op, inputs, attributes, names(wanted))
-
-        return self._compute(request, timeout)
-
-    def _call_op(
-        self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
-    ) -> Arrays:
-        return self._compute(lambda: self._op_request(method, op, arguments, wanted, timeout), timeout)
-
-    def _op_request(
-        self, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
-    ) -> Request:
-        inputs, attributes = self._sort(op, arguments, timeout)
-        for name, each in inputs.items():
-            declared = method == pb.METHOD_BACKWARD and self._declarations(timeout).get(op, {}).get(name)
-            if declared and declared.may_be_omitted and not isinstance(each, Handle):
-                inputs[name] = Spec(each.shape, each.dtype)
-            elif isinstance(each, Spec):
-                raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes in its place.")
-        return call_request(method, op, inputs, attributes, names(wanted))
-
-    def _sort(
-        self, op: str, arguments: Mapping[str, Any], timeout: float | None
-    ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Tell inputs from attributes. A list or a number can be either, so the op's declaration decides."""
-        if not isinstance(op, str):
-            raise InvalidArgument(f"the op must be given by its name; got {quoted(op)}.")
-        declared = self._declarations(timeout).get(op, {})
-        inputs, attributes = {}, {}
-        for name, value in arguments.items():
-            if value is None:
-                continue
-            if name in declared:
-                elements = known.elements if (known := declared[name]) else None
-            else:  # either choice gets the server's diagnosis, if the value can be sent that way
-                elements = "numeric" if name == "grad_output" or not could_be_attribute(value) else None
-            if elements:
-                inputs[name] = value if isinstance(value, Spec) else _as_input(name, value, elements)
-            else:
-                attributes[name] = value
-        return inputs, attributes
-
     @abc.abstractmethod
-    def _declarations(self, timeout: float | None) -> Declarations:
-        """Fetched once."""
-
-    @abc.abstractmethod
-    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Arrays:
-        """Make a call on the stream. The request is built here, so that its errors arrive as others do."""
+    def _compute(self, timeout: float | None, build: Callable[..., Request], *arguments: Any) -> Arrays:
+        """Make the call `build(*arguments)`. It is built here, so that its errors arrive as others do."""
 
     @abc.abstractmethod
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         """Make a unary call."""
+
+
+def _loss_request(
+    op: str,
+    required: Mapping[str, Tensor],
+    optional: Mapping[str, Tensor | None],
+    attributes: Mapping[str, Any],
+    wanted: Names,
+) -> Request:
+    """Needs no declaration, and so no call to fetch it."""
+    inputs = {
+        name: _as_input(name, tensor, "integer or float" if name == "target" else "float")
+        for name, tensor in required.items()
+    }
+    for name, tensor in optional.items():
+        if tensor is not None:
+            inputs[name] = _as_input(name, tensor, "float")
+    return call_request(pb.METHOD_CROSS_ENTROPY, op, inputs, attributes, names(wanted))
+
+
+def op_request(
+    session: Session, method: pb.Method, op: str, arguments: Mapping[str, Any], wanted: Names, timeout: float | None
+) -> Request:
+    inputs, attributes = _sort(session, op, arguments, timeout)
+    for name, each in inputs.items():
+        declared = method == pb.METHOD_BACKWARD and session.declarations(timeout).get(op, {}).get(name)
+        if declared and declared.may_be_omitted and not isinstance(each, Handle):
+            inputs[name] = Spec(each.shape, each.dtype)
+        elif isinstance(each, Spec):
+            raise InvalidArgument(f"{quoted(name)} is a Spec, which only infer_shape takes in its place.")
+    return call_request(method, op, inputs, attributes, names(wanted))
+
+
+def _sort(
+    session: Session, op: str, arguments: Mapping[str, Any], timeout: float | None
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Tell inputs from attributes. A list or a number can be either, so the op's declaration decides."""
+    if not isinstance(op, str):
+        raise InvalidArgument(f"the op must be given by its name; got {quoted(op)}.")
+    declared = session.declarations(timeout).get(op, {})
+    inputs, attributes = {}, {}
+    for name, value in arguments.items():
+        if value is None:
+            continue
+        if name in declared:
+            elements = known.elements if (known := declared[name]) else None
+        else:  # either choice gets the server's diagnosis, if the value can be sent that way
+            elements = "numeric" if name == "grad_output" or not could_be_attribute(value) else None
+        if elements:
+            inputs[name] = value if isinstance(value, Spec) else _as_input(name, value, elements)
+        else:
+            attributes[name] = value
+    return inputs, attributes

@@ -10,15 +10,16 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import InvalidArgument, LossdError, quoted
 from lossd.protos.tensors import Array, Spec
 
-from ._background import start_errand
-from ._calls import Calls
+from ._background import start_in_background
+from ._calls import OpCalls
 from ._checks import checked_name, checked_seconds
 from ._concurrency.future import failed
 from ._concurrency.signals import uninterrupted
 from ._environment import File, variable
+from ._parameters import ParameterCalls
 from ._private import PrivateServer
 from ._results import Results
-from ._session import Declarations, Session
+from ._session import Session
 from ._training import TrainingCalls
 from ._transports.base import Request, Transport
 from ._transports.grpc.credentials import TLS
@@ -66,86 +67,25 @@ def connect(
     return Client(GrpcTransport.to_address(address, patience, tls, token, token_file), run=run, timeout=timeout)
 
 
-class _Blocking(TrainingCalls):
-    def __init__(self, session: Session) -> None:
-        self._session = session
+class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], ParameterCalls, TrainingCalls):
+    """Made by `connect`, or on any transport. Threads may share it. `client.futures` has the same calls, returning futures."""
+
+    def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
+        self._session = Session(transport, run, timeout)
+        self.address, self.run = transport.address, run
+        self.futures = Futures(self._session)
+
+    @classmethod
+    def _on(cls, session: Session) -> Self:
+        """The blocking calls for `Futures`. If it held its client, the cycle would keep a dropped one's server alive."""
+        client = object.__new__(cls)
+        client._session = session
+        return client
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
         """False while the server warms up or drains. Raises Unavailable if it cannot be reached."""
         reply = self._session.ask("Check", HealthCheckRequest(), timeout)
         return bool(reply.status == reply.SERVING)
-
-    def _declarations(self, timeout: float | None) -> Declarations:
-        return self._session.declarations(timeout)
-
-    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Results[Array]:
-        return self._session.transport.compute(request(), self._session.seconds(timeout))
-
-    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        return read(self._session.ask(rpc, request(), timeout))
-
-
-def _on_a_thread(
-    call: Callable[Concatenate[_Blocking, Arguments], Result],
-) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
-    def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
-        return start_errand(call, _Blocking(futures._session), *arguments, **keywords)
-
-    start.__doc__ = call.__doc__
-    return start
-
-
-class Futures(Calls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
-    """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns.
-
-    The first call that names an op waits for the server's list of ops. Calls that train one handle run in the order
-    in which they were made. Only those that compute an op can be cancelled.
-    """
-
-    is_serving = _on_a_thread(_Blocking.is_serving)
-    put = _on_a_thread(_Blocking.put)
-    attach = _on_a_thread(_Blocking.attach)
-    get = _on_a_thread(_Blocking.get)
-    list_parameters = _on_a_thread(_Blocking.list_parameters)
-    delete = _on_a_thread(_Blocking.delete)
-    accumulate = _on_a_thread(_Blocking.accumulate)
-    sync = _on_a_thread(_Blocking.sync)
-    scale = _on_a_thread(_Blocking.scale)
-    reserve = _on_a_thread(_Blocking.reserve)
-    step = _on_a_thread(_Blocking.step)
-    skip = _on_a_thread(_Blocking.skip)
-    settle = _on_a_thread(_Blocking.settle)
-    save = _on_a_thread(_Blocking.save)
-    load = _on_a_thread(_Blocking.load)
-    list_checkpoints = _on_a_thread(_Blocking.list_checkpoints)
-    delete_checkpoint = _on_a_thread(_Blocking.delete_checkpoint)
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-
-    def _declarations(self, timeout: float | None) -> Declarations:
-        return self._session.declarations(timeout)
-
-    def _compute(self, request: Callable[[], Request], timeout: float | None) -> Future[Results[Array]]:
-        try:
-            return self._session.transport.submit(request(), self._session.seconds(timeout))
-        except LossdError as error:
-            return failed(error)
-
-    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
-        try:
-            message = request()  # while the caller's arrays are as it gave them
-        except LossdError as error:
-            return failed(error)
-        return start_errand(lambda: read(self._session.ask(rpc, message, timeout)))
-
-
-class Client(_Blocking):
-    """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
-
-    def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
-        super().__init__(Session(transport, run, timeout))
-        self.address, self.run, self.futures = transport.address, run, Futures(self._session)
 
     def close(self) -> None:
         """Fail the calls in flight with Cancelled, and end a private server. Results stay valid."""
@@ -163,3 +103,61 @@ class Client(_Blocking):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _compute(self, timeout: float | None, build: Callable[..., Request], *arguments: Any) -> Results[Array]:
+        return self._session.transport.compute(build(*arguments), self._session.seconds(timeout))
+
+    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
+        return read(self._session.ask(rpc, request(), timeout))
+
+
+def _on_a_thread(
+    call: Callable[Concatenate[Client, Arguments], Result],
+) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
+    def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:
+        return start_in_background(call, Client._on(futures._session), *arguments, **keywords)
+
+    start.__doc__ = call.__doc__
+    return start
+
+
+class Futures(OpCalls[Future[Results[Array]], Future[Results[Spec]], Future[Results[pb.OpInfo]]]):
+    """A client's calls in their non-blocking form. The caller may change its arrays as soon as one returns.
+
+    The first call that names an op waits for the server's list of ops. Calls that train one handle run in the order
+    in which they were made. Only those that compute an op can be cancelled.
+    """
+
+    is_serving = _on_a_thread(Client.is_serving)
+    put = _on_a_thread(Client.put)
+    attach = _on_a_thread(Client.attach)
+    get = _on_a_thread(Client.get)
+    list_parameters = _on_a_thread(Client.list_parameters)
+    delete = _on_a_thread(Client.delete)
+    accumulate = _on_a_thread(Client.accumulate)
+    sync = _on_a_thread(Client.sync)
+    scale = _on_a_thread(Client.scale)
+    reserve = _on_a_thread(Client.reserve)
+    step = _on_a_thread(Client.step)
+    skip = _on_a_thread(Client.skip)
+    settle = _on_a_thread(Client.settle)
+    save = _on_a_thread(Client.save)
+    load = _on_a_thread(Client.load)
+    list_checkpoints = _on_a_thread(Client.list_checkpoints)
+    delete_checkpoint = _on_a_thread(Client.delete_checkpoint)
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def _compute(self, timeout: float | None, build: Callable[..., Request], *arguments: Any) -> Future[Results[Array]]:
+        try:
+            return self._session.transport.submit(build(*arguments), self._session.seconds(timeout))
+        except LossdError as error:
+            return failed(error)
+
+    def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
+        try:
+            message = request()  # while the caller's arrays are as it gave them
+        except LossdError as error:
+            return failed(error)
+        return start_in_background(lambda: read(self._session.ask(rpc, message, timeout)))

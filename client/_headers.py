@@ -88,7 +88,7 @@ def call_request(
 def _encode(method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any) -> bytes:
     """Each of `specs` ends with None if the tensor is sent, with () if it is omitted, or with a ParameterName."""
     inputs = encode_specs({name: Spec(shape, dtype) for name, shape, dtype, _ in specs})
-    for message, (*_, place) in zip(inputs, specs):
+    for message, (*_, place) in zip(inputs, specs, strict=True):
         message.omitted = place == ()
         if place:
             message.parameter.run, message.parameter.name, message.parameter.epoch = place

@@ -1,25 +1,21 @@
 """The calls that keep tensors on the server and save them there."""
 
-import abc
 import contextlib
 import datetime
 import secrets
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Conflict, InvalidArgument, NotFound, quoted
 from lossd.protos.tensors import Array, Spec, encode_specs
 
 from ._arrays import as_array
-from ._calls import Calls, Names, Tensor
+from ._calls import Names, Tensor
 from ._checks import checked_flag, checked_name, checked_place
 from ._concurrency.signals import uninterrupted
 from ._handles import Drawn, Handle
 from ._headers import names
 from ._progress import reporting
-from ._results import Results
 from ._session import Session
 from ._transports.base import Progress
 
@@ -38,7 +34,7 @@ class Checkpoint(NamedTuple):
     saved: datetime.datetime
 
 
-class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], abc.ABC):
+class ParameterCalls:
     """Names are those of the run that was given to `connect`."""
 
     _session: Session
@@ -64,7 +60,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
             raise InvalidArgument(f"exists is {quoted(exists)}, but must be one of {', '.join(map(repr, _IF_EXISTS))}.")
         place, trainable = checked_place(0, world_size), checked_flag("trainable", trainable)
         first = messages.PutRequest(
-            parameter=self._name(name), trainable=trainable, if_exists=choice, upload=secrets.randbits(64)
+            parameter=self._session.name(name), trainable=trainable, if_exists=choice, upload=secrets.randbits(64)
         )
         if isinstance(value, Drawn):
             array, spec = None, value.spec
@@ -83,15 +79,15 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
     def attach(self, name: str, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Handle:
         """A handle to a parameter that is on the server already."""
         place = checked_place(rank, world_size)
-        (info,) = self._list(timeout, self._name(name).name).parameters
+        (info,) = self._list(timeout, self._session.name(name).name).parameters
         self._session.job.attached(info)
         return Handle(info, *place)
 
     def get(self, parameter: str | Handle, *, progress: Progress | bool = True, timeout: float | None = None) -> Array:
         """A copy of a parameter."""
         with contextlib.suppress(Conflict, NotFound):  # a handle that can no longer train may still read
-            self._settle([parameter] if isinstance(parameter, Handle) else [], timeout)
-        request = messages.GetRequest(parameter=self._name(parameter))
+            self._session.settle([parameter] if isinstance(parameter, Handle) else [], timeout)
+        request = messages.GetRequest(parameter=self._session.name(parameter))
         with uninterrupted(), reporting(progress, request.parameter.name) as report:
             return self._session.transport.get(request, report, self._session.seconds(timeout))
 
@@ -101,7 +97,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
 
     def delete(self, parameter: str | Handle, *, timeout: float | None = None) -> bool:
         """Free a parameter, and tell whether there was one."""
-        request = messages.DeleteRequest(parameter=self._name(parameter))
+        request = messages.DeleteRequest(parameter=self._session.name(parameter))
         with uninterrupted():
             reply = self._session.ask("Delete", request, timeout)
             self._session.job.deleted(request.parameter)
@@ -113,7 +109,7 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         Raises Conflict if the server has lost a state that this client has seen, or holds another job's in its place.
         """
         job, run, name = self._session.job, self._session.run, checked_name("checkpoint", checkpoint)
-        self._settle(None, timeout)
+        self._session.settle(None, timeout)
         request = messages.SaveRequest(run=run, checkpoint=name, seen=job.seen(run))
         for info in self._session.ask("Save", request, timeout).parameters:
             job.saved(info)
@@ -153,20 +149,6 @@ class ParameterCalls(Calls[Results[Array], Results[Spec], Results[pb.OpInfo]], a
         name = checked_name("checkpoint", checkpoint)
         request = messages.DeleteCheckpointRequest(run=self._session.run, checkpoint=name)
         return bool(self._session.ask("DeleteCheckpoint", request, timeout).existed)
-
-    def _settle(self, handles: Iterable[Handle] | None, timeout: float | None) -> None:
-        """Find out what became of the steps that got no answer: those of some handles, or all."""
-        for step in self._session.job.open_steps(handles):
-            with uninterrupted():
-                reply = self._session.ask("Settle", messages.SettleRequest(tickets=step.tickets), timeout)
-                self._session.job.close(step, reply.parameters)
-                for handle in step.handles:
-                    handle.has_unreported_step = bool(reply.parameters)
-
-    def _name(self, parameter: str | Handle) -> pb.ParameterName:
-        if isinstance(parameter, Handle):
-            return pb.ParameterName(run=parameter.run, name=parameter.name, epoch=parameter.epoch)
-        return self._session.job.name(self._session.run, checked_name("parameter", parameter))
 
     def _list(self, timeout: float | None, name: str | None = None) -> Any:
         request = messages.ListRequest(run=self._session.run, name=name)

@@ -1,6 +1,6 @@
 """What all the calls of one client share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
@@ -9,6 +9,8 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 
 from ._checks import checked_name, checked_seconds
+from ._concurrency.signals import uninterrupted
+from ._handles import Handle
 from ._heartbeat import TIMEOUT_SECONDS, Heartbeat
 from ._job import Job
 from ._transports.base import Transport
@@ -37,6 +39,20 @@ class Session:
                 for op in self.ask("ListOps", pb.ListOpsRequest(), timeout).ops
             }
         return self._declarations
+
+    def name(self, parameter: str | Handle) -> pb.ParameterName:
+        if isinstance(parameter, Handle):
+            return pb.ParameterName(run=parameter.run, name=parameter.name, epoch=parameter.epoch)
+        return self.job.name(self.run, checked_name("parameter", parameter))
+
+    def settle(self, handles: Iterable[Handle] | None, timeout: float | None) -> None:
+        """Find out what became of the steps that got no answer: those of some handles, or all."""
+        for step in self.job.open_steps(handles):
+            with uninterrupted():
+                reply = self.ask("Settle", messages.SettleRequest(tickets=step.tickets), timeout)
+                self.job.close(step, reply.parameters)
+                for handle in step.handles:
+                    handle.has_unreported_step = bool(reply.parameters)
 
     def close(self) -> None:
         self.heartbeat.stop()

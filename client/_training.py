@@ -1,6 +1,5 @@
 """The calls that train resident parameters."""
 
-import abc
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,14 +10,14 @@ from lossd.protos import parameters_pb2 as messages
 from lossd.protos.attributes import encode_attributes
 from lossd.protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError, NotFound, TooLarge, quoted
 
-from ._background import wait_for_errands
-from ._calls import Names, Tensor
+from ._background import wait_for_background_calls
+from ._calls import Names, Tensor, op_request
 from ._checks import checked_flag, checked_number
 from ._concurrency.signals import uninterrupted
 from ._handles import Handle
 from ._headers import names, plain_attributes
 from ._job import OpenStep
-from ._parameters import ParameterCalls
+from ._session import Session
 from ._transports.base import Request
 
 Handles: TypeAlias = Handle | Iterable[Handle]
@@ -29,7 +28,9 @@ WRITE_GRACE_SECONDS = 2.0  # for which Ctrl-C lets a write finish
 _REFUSALS = InvalidArgument, TooLarge, Conflict, NotFound  # after which nothing has changed
 
 
-class TrainingCalls(ParameterCalls, abc.ABC):
+class TrainingCalls:
+    _session: Session
+
     def accumulate(
         self, op: str, grad_output: Tensor, /, *, gradients: Names = (), timeout: float | None = None, **arguments: Any
     ) -> None:
@@ -47,7 +48,7 @@ class TrainingCalls(ParameterCalls, abc.ABC):
         timeout = self._session.seconds(timeout)
         handles = list(dict.fromkeys(trainable[name] for name in wanted))
         arguments["grad_output"] = grad_output
-        header, arrays, _ = self._op_request(pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
+        header, arrays, _ = op_request(self._session, pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
         with uninterrupted(WRITE_GRACE_SECONDS), self._writing(handles, timeout) as tickets:
             header += pb.CallHeader(tickets=tickets).SerializeToString()  # protobuf merges what is concatenated
             self._session.transport.compute(Request(header, arrays, trains=True), timeout)
@@ -74,7 +75,7 @@ class TrainingCalls(ParameterCalls, abc.ABC):
     ) -> None:
         """Set memory aside for the optimizer state of such a `step`, or raise TooLarge now and not at that step."""
         rules = _rules(parameters, algorithm, options)
-        request = messages.ReserveRequest(parameters=map(self._name, rules), rules=rules.values())
+        request = messages.ReserveRequest(parameters=map(self._session.name, rules), rules=rules.values())
         self._session.ask("Reserve", request, timeout)
 
     def step(
@@ -103,8 +104,8 @@ class TrainingCalls(ParameterCalls, abc.ABC):
 
     def _catch_up(self, handles: list[Handle], timeout: float | None) -> list[Handle]:
         """Wait for the earlier calls on these handles. Returns those that a call which raised has stepped."""
-        wait_for_errands(handles)
-        self._settle(handles, timeout)
+        wait_for_background_calls(handles)
+        self._session.settle(handles, timeout)
         stepped = [handle for handle in handles if handle.has_unreported_step]
         for handle in stepped:
             handle.has_unreported_step = False
