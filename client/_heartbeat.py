@@ -1,12 +1,13 @@
 """Tells the server that a client which trains is alive, so that no other job's `load` undoes its work."""
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Callable
 
 from lossd.protos.errors import LossdError
+
+from ._concurrency.forks import Origin
 
 _PERIOD_SECONDS = 1.0
 TIMEOUT_SECONDS = 0.5  # less than a fork waits for a call
@@ -17,15 +18,15 @@ class Heartbeat:
 
     def __init__(self, send: Callable[[bool], None]) -> None:
         self._send, self._stopped = weakref.WeakMethod(send), threading.Event()
-        self._pid: int | None = None  # of the process in which it beats
+        self._origin: Origin | None = None  # of the thread that beats
 
     def start(self) -> None:
-        if self._pid != os.getpid():
-            self._pid, self._stopped = os.getpid(), threading.Event()
+        if not (self._origin and self._origin.is_here()):
+            self._origin, self._stopped = Origin(), threading.Event()
             threading.Thread(target=self._run, name="lossd-heartbeat", daemon=True).start()
 
     def stop(self) -> None:
-        if self._pid == os.getpid() and not self._stopped.is_set():
+        if self._origin and self._origin.is_here() and not self._stopped.is_set():
             self._stopped.set()
             self._beat(leaving=True)
 

@@ -15,6 +15,7 @@ from typing import IO, Self
 from lossd.protos.errors import InvalidArgument, Unavailable, quoted
 
 from ._checks import checked_flag
+from ._concurrency.forks import Origin
 from ._environment import File, variable
 
 _log = logging.getLogger("lossd.server")
@@ -54,7 +55,7 @@ class PrivateServer:
             errors="replace",
             start_new_session=True,  # Ctrl-C in a notebook or a debugger must not end it
         )
-        self.close = weakref.finalize(self, _stop, process, folder, os.getpid())
+        self.close = weakref.finalize(self, _stop, process, folder, Origin())
         assert process.stdout
         try:
             self.metrics_address: str | None = _wait_until_ready(process.stdout)["metrics"]
@@ -87,9 +88,9 @@ def _relay(output: IO[str]) -> None:
             _log.warning("%s", line.rstrip())
 
 
-def _stop(process: "subprocess.Popen[str]", folder: str, owner: int) -> None:
+def _stop(process: "subprocess.Popen[str]", folder: str, origin: Origin) -> None:
     assert process.stdin
-    if os.getpid() != owner:
+    if not origin.is_here():
         process.poll()  # finds that it is no child of this fork, and so gives no warning that it still runs
         process.stdin.close()
         return

@@ -1,4 +1,4 @@
-"""Brings gRPC to rest for a fork, and tells a child if that failed.
+"""All that the SDK does about a fork: the order of its hooks, telling a child from its parent, and resting gRPC.
 
 A child that is forked while another thread waits inside gRPC inherits that thread's state, and aborts or hangs at
 random when it makes a call. Every open RPC has such a thread, even an idle stream. If gRPC is at work, as when it
@@ -6,6 +6,7 @@ opens a connection, the child can crash without making one. So a fork holds new 
 """
 
 import contextlib
+import enum
 import os
 import threading
 import time
@@ -17,6 +18,55 @@ from lossd.protos.errors import LossdError, Overloaded
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.001
 _GATE_SECONDS = 0.01
+
+
+class Hook(enum.IntEnum):
+    """Hooks run in this order after a fork, and in the reverse order before it."""
+
+    SIGNALS = enum.auto()
+    TIMERS = enum.auto()
+    RPCS = enum.auto()
+    REGIONS = enum.auto()  # so that it sees the results that arrive while RPCS waits
+    SOCKETS = enum.auto()
+
+
+_before: dict[Hook, Callable[[], object]] = {}
+_in_parent: dict[Hook, Callable[[], object]] = {}
+_in_child: dict[Hook, Callable[[], object]] = {}
+
+
+def at_fork(
+    hook: Hook,
+    *,
+    before: Callable[[], object] = lambda: None,
+    in_parent: Callable[[], object] = lambda: None,
+    in_child: Callable[[], object],
+) -> None:
+    _before[hook], _in_parent[hook], _in_child[hook] = before, in_parent, in_child
+
+
+def _run(hooks: dict[Hook, Callable[[], object]], *, reverse: bool = False) -> None:
+    """Each runs even if another raises."""
+    with contextlib.ExitStack() as stack:
+        for hook in sorted(hooks, reverse=not reverse):
+            stack.callback(hooks[hook])
+
+
+os.register_at_fork(
+    before=lambda: _run(_before, reverse=True),
+    after_in_parent=lambda: _run(_in_parent),
+    after_in_child=lambda: _run(_in_child),
+)
+
+
+class Origin:
+    """The process in which something was made."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
+    def is_here(self) -> bool:
+        return self._pid == os.getpid()
 
 
 class ForkUnderWay(Overloaded):
@@ -75,7 +125,7 @@ def register(owner: StreamOwner) -> None:
         _stream_owners.add(owner)
 
 
-def _before_fork() -> None:
+def _rest_rpcs() -> None:
     _gate.acquire()
     ends = time.monotonic() + _PATIENCE_SECONDS
     while [rpc for rpc in _open.copy() if rpc.is_worth_waiting_for()] and time.monotonic() < ends:
@@ -86,7 +136,7 @@ def _before_fork() -> None:
         rpc.has_outlasted_a_fork = True
 
 
-def _in_child() -> None:
+def _forget_rpcs() -> None:
     global _forked_during_a_call
     _forked_during_a_call |= bool(_open)
     _open.clear()
@@ -94,4 +144,4 @@ def _in_child() -> None:
     _gate.release()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_gate.release, after_in_child=_in_child)
+at_fork(Hook.RPCS, before=_rest_rpcs, in_parent=_gate.release, in_child=_forget_rpcs)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 
 from lossd.protos.errors import LossdError
 
+from .forks import Origin
 from .locks import Event, RLock
 from .signals import uninterrupted, wait
 
@@ -35,7 +35,7 @@ class CallFuture(Future[Result]):
         super().__init__()
         self._condition = threading.Condition(RLock())  # type: ignore[arg-type]
         self._waiters = _Waiters()
-        self._pid = os.getpid()
+        self._origin = Origin()
 
     def settle(self, outcome: Result | LossdError) -> None:
         with contextlib.suppress(InvalidStateError):  # it was cancelled
@@ -64,10 +64,10 @@ class CallFuture(Future[Result]):
 
     def cancel(self) -> bool:
         with uninterrupted():
-            return self._pid == os.getpid() and super().cancel()
+            return self._origin.is_here() and super().cancel()
 
     def _wait(self, timeout: float | None) -> None:
-        if self._pid != os.getpid() and not self.done():
+        if not self._origin.is_here() and not self.done():
             raise LossdError("the call was made before a fork, so its answer goes to the parent process.")
         wait(self._is_done_within, math.inf if timeout is None else timeout)
 

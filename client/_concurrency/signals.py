@@ -8,7 +8,6 @@ only recorded, and their handlers run in `wait`, `receive` and `sleep`, or when 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at several microseconds a call
 import functools
 import math
-import os
 import queue
 import signal
 import threading
@@ -16,6 +15,8 @@ import time
 from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple, TypeAlias, TypeVar
+
+from .forks import Hook, at_fork
 
 Item = TypeVar("Item")
 _Handler: TypeAlias = Callable[[int, FrameType | None], object]
@@ -183,4 +184,4 @@ def _in_child() -> None:
         deferral.uninstall()
 
 
-os.register_at_fork(after_in_child=_in_child)
+at_fork(Hook.SIGNALS, in_child=_in_child)

@@ -3,10 +3,11 @@
 import asyncio
 import contextlib
 import functools
-import os
 import queue
 import threading
 from collections.abc import Callable
+
+from .forks import Hook, at_fork
 
 _STALL_SECONDS, _IDLE_SECONDS = 0.005, 1.0
 
@@ -54,7 +55,7 @@ class _Timers:
 
 
 _timers = functools.cache(_Timers)
-os.register_at_fork(after_in_child=_timers.cache_clear)
+at_fork(Hook.TIMERS, in_child=_timers.cache_clear)
 
 
 def later(seconds: float, callback: Callable[[], object]) -> None:

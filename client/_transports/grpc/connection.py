@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import secrets
 import threading
 import time
@@ -12,7 +11,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from lossd.client._concurrency.forks import between_forks, register
+from lossd.client._concurrency.forks import Origin, between_forks, register
 from lossd.client._concurrency.timers import later
 from lossd.protos.addresses import CALLER, unix_path
 from lossd.protos.errors import Cancelled, LossdError, Unavailable
@@ -38,7 +37,7 @@ class Connection:
 
     def __init__(self, route: Route, server: object = None) -> None:
         keep_chunks_on_the_heap()
-        self.route, self.address, self.pid = route, route.name, os.getpid()
+        self.route, self.address, self.origin = route, route.name, Origin()
         self.name = secrets.token_hex(6)  # by which servers know this caller; the start of its request ids
         self._server = server  # a private one lives as long as any call to it
         self._path = unix_path(route.addresses[0])

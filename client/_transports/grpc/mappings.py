@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 
+from lossd.client._concurrency.forks import Hook, at_fork
 from lossd.protos.pool import Block
 from lossd.protos.tensors import Array
 
@@ -98,4 +99,4 @@ def _in_child() -> None:
         region.abandon()
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+at_fork(Hook.REGIONS, before=_before_fork, in_parent=_in_parent, in_child=_in_child)

@@ -8,6 +8,7 @@ import threading
 import weakref
 from pathlib import Path
 
+from lossd.client._concurrency.forks import Hook, at_fork
 from lossd.client._concurrency.timers import later
 from lossd.protos import sharing
 from lossd.protos.pool import Pool
@@ -26,7 +27,7 @@ def _let_go_in_child() -> None:
         connection.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+at_fork(Hook.SOCKETS, in_child=_let_go_in_child)
 
 
 class _Connection:

@@ -1,10 +1,11 @@
 """Looks names up in the background, since getaddrinfo takes no timeout."""
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
+
+from lossd.client._concurrency.forks import Origin
 
 _RETRY_SECONDS = 1.0  # for a name that had no address
 
@@ -18,7 +19,8 @@ class Resolver:
         self.has_failed = False  # at the last look-up
         self.first_ended = math.inf
         self._expires = -math.inf
-        self._ended, self._pid = threading.Event(), 0
+        self._ended, self._origin = threading.Event(), Origin()  # of the last look-up
+        self._ended.set()
 
     def refresh(self) -> None:
         """Start a look-up if the last is old."""
@@ -27,10 +29,10 @@ class Resolver:
 
     def start(self) -> threading.Event:
         """Start a look-up unless one is under way in this process. The event is set when it ends."""
-        if self._ended.is_set() or self._pid != os.getpid():
+        if self._ended.is_set() or not self._origin.is_here():
             ended = threading.Event()
             threading.Thread(target=self._run, args=[ended], name="lossd-resolver", daemon=True).start()
-            self._ended, self._pid = ended, os.getpid()
+            self._ended, self._origin = ended, Origin()
         return self._ended
 
     def _run(self, ended: threading.Event) -> None:

@@ -1,7 +1,6 @@
 """The transport interface over gRPC."""
 
 import functools
-import os
 import queue
 import threading
 from concurrent.futures import Future
@@ -107,7 +106,7 @@ class GrpcTransport(Transport):
 
     def close(self) -> None:
         self._closed = True
-        if self._connection.pid == os.getpid():
+        if self._connection.origin.is_here():
             self._connection.close()
         else:
             _inherited.add(self._connection)
@@ -123,7 +122,7 @@ class GrpcTransport(Transport):
         """This process's connection: a new one after a fork."""
         if self._closed:
             raise Cancelled("the client is closed.")
-        if self._connection.pid != os.getpid():
+        if not self._connection.origin.is_here():
             _inherited.add(self._connection)
             self._connection = Connection(self._route, self._server)
         return self._connection
