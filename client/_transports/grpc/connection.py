@@ -17,7 +17,7 @@ from lossd.protos.addresses import CALLER, unix_path
 from lossd.protos.errors import Cancelled, LossdError, Unavailable
 from lossd.protos.pool import Pool, keep_chunks_on_the_heap, private_block
 
-from .regions import Session
+from .regions import SharedMemorySession
 from .route import Route
 from .stream import Stream
 
@@ -53,7 +53,7 @@ class Connection:
 
         self._lock = threading.Lock()  # of the pending calls. Deadlines need it, so nothing blocks under it
         self._channel_lock, self._session_lock = threading.Lock(), threading.Lock()
-        self._session: Session | None = None
+        self._session: SharedMemorySession | None = None
         self._next_session = 0.0
         self._pending: set[Pending] = set()
         self._alarm = math.inf
@@ -97,7 +97,7 @@ class Connection:
             self._channels, self._stubs, self._opened_with = [self.route.open(*wanted) for _ in range(2)], {}, wanted
         return self._channels[large]
 
-    def session(self, seconds_left: float, *, verify: bool) -> Session | None:
+    def session(self, seconds_left: float, *, verify: bool) -> SharedMemorySession | None:
         """None where there is no shared memory. Without `verify` its server may have gone."""
         if self._path is None or (self._session and not verify) or seconds_left <= 0:
             return self._session
@@ -108,7 +108,7 @@ class Connection:
                 self._session = None
             if self._session is None and not self._closed and time.monotonic() > self._next_session:
                 try:
-                    self._session = Session(self._path, seconds_left)
+                    self._session = SharedMemorySession(self._path, seconds_left)
                 except OSError:
                     self._next_session = time.monotonic() + _SESSION_RETRY_SECONDS
             return self._session

@@ -17,6 +17,7 @@ from lossd.protos.tensors import Array
 from .mappings import Region
 
 _PATIENCE_SECONDS = 2.0  # with a server that does not answer; the stream then carries the bytes
+_MOST_HEADERS = 1024
 
 _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -98,7 +99,7 @@ def _drop(connection: socket.socket, region: int) -> None:
         connection.send(sharing.COMMAND.pack(sharing.DROP, region))
 
 
-class Session:
+class SharedMemorySession:
     """The regions of one connection to a server's private socket. Raises OSError if there is none."""
 
     def __init__(self, grpc_socket: Path, seconds_left: float) -> None:
@@ -107,6 +108,13 @@ class Session:
         self.token: bytes = connection.token
         self.memory_limit: int = connection.memory_limit
         self.is_open, self._disconnect = connection.is_open, connection.close
+        # The result regions that the server has asked for with each header. To offer them unasked saves a round trip.
+        self.result_sizes: dict[bytes, list[int]] = {}
+
+    def remember_result_sizes(self, header: bytes, sizes: list[int]) -> None:
+        if len(self.result_sizes) >= _MOST_HEADERS:
+            self.result_sizes.clear()
+        self.result_sizes[header] = sizes
 
     def close(self) -> None:
         self._disconnect()
