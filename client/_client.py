@@ -68,7 +68,7 @@ def connect(
 
 
 class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], ParameterCalls, TrainingCalls):
-    """Made by `connect`, or on any transport. Threads may share it. `client.futures` has the same calls, returning futures."""
+    """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
 
     def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
         self._session = Session(transport, run, timeout)
@@ -77,7 +77,7 @@ class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], Paramet
 
     @classmethod
     def _on(cls, session: Session) -> Self:
-        """The blocking calls for `Futures`. If it held its client, the cycle would keep a dropped one's server alive."""
+        """The blocking calls for `Futures`. A reference to its client would be a cycle, which keeps a server alive."""
         client = object.__new__(cls)
         client._session = session
         return client

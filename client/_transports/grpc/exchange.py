@@ -55,7 +55,7 @@ _UNSENT, _DONE = _Unsent(), _Done()
 
 
 class Exchange:
-    """Goes from unsent to sent and back for each attempt, and ends as done. `deliver` gets the outcome, on any thread."""
+    """Unsent and sent by turns, and then done. `deliver` gets the outcome once, on any thread."""
 
     def __init__(
         self, connection: Connection, header: bytes, timeout: float, deliver: Callable[[Outcome], None]
