@@ -97,7 +97,7 @@ class ParameterCalls:
 
     def delete(self, parameter: str | Handle, *, timeout: float | None = None) -> bool:
         """Free a parameter, and tell whether there was one."""
-        request = messages.DeleteRequest(parameter=self._session.name(parameter))
+        request = messages.DeleteRequest(parameter=self._session.name(parameter), client=self._session.job.id)
         with uninterrupted():
             reply = self._session.ask("Delete", request, timeout)
             self._session.job.deleted(request.parameter)
@@ -111,8 +111,7 @@ class ParameterCalls:
         job, run, name = self._session.job, self._session.run, checked_name("checkpoint", checkpoint)
         self._session.settle(None, timeout)
         request = messages.SaveRequest(run=run, checkpoint=name, seen=job.seen(run))
-        for info in self._session.ask("Save", request, timeout).parameters:
-            job.saved(info)
+        job.saved(run, self._session.ask("Save", request, timeout).parameters)
 
     def load(
         self, checkpoint: str, *, only: Names | None = None, take_over: bool = False, timeout: float | None = None

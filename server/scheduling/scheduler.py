@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lossd.protos.errors import DeadlineExceeded, LossdError
 from lossd.server.kernels import Backend
 from lossd.server.telemetry.failures import as_failure
@@ -31,6 +33,7 @@ class Job:
     started: float = math.inf
     ended: float = 0.0
     running: int = 0  # slices
+    withheld: int = 0  # the last slices of its first stage, whose input has yet to arrive
     stage: Stage = field(init=False)  # the one in the queue
 
 
@@ -45,11 +48,14 @@ class Scheduler:
         self._has_work = threading.Condition(self._lock)
         self._dispatch_due = self._closed = False
         self._last_source, self._overtaken_until = 0, 0.0
-        self._threads = [threading.Thread(target=self._work, name="lossd-compute") for _ in range(backend.workers)]
+        self._threads = [
+            threading.Thread(target=self._work, name="lossd-compute", daemon=True) for _ in range(backend.workers)
+        ]
         for thread in self._threads:
             thread.start()
 
     def submit(self, job: Job) -> None:
+        """It runs after the next `dispatch`, or when a thread is free."""
         job.queued = time.monotonic()
         if not self._next_stage(job):
             job.started = job.ended = job.queued
@@ -58,22 +64,46 @@ class Scheduler:
         with self._lock:
             if self._queue:
                 self._overtaken_until = job.queued + _COURTESY_SECONDS
-            self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
-        # Calls that have already arrived are submitted before this runs, and so share a batch.
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            self._loop.call_soon(self._dispatch)
+            if not job.withheld:
+                self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
 
-    def hurry(self, source: object) -> None:
-        """Dispatch what a source has just submitted, unless others are submitting too and may share its batch."""
-        if self._last_source == id(source):
-            self._dispatch()
+    def release(self, job: Job, slices: int) -> None:
+        """Let the first slices of a job run, which was submitted with all of them withheld."""
+        with self._lock:
+            if job.withheld and (released := range(job.stage.slices - job.withheld, slices)):
+                job.withheld -= len(released)
+                self._queue.extend(job, released)
+
+    def dispatch(self) -> None:
+        """Run what has been submitted: here if that is less work than waking a thread, and else on the threads."""
+        self._dispatch_due, allowance = False, self._backend.inline_bytes
+        while True:
+            with self._lock:
+                allowance -= self._queue.small_cost
+                batch = self._claim(self._queue.take_small()) if allowance > 0 else []
+                if self._queue:
+                    self._has_work.notify_all()
+            if not batch:
+                return
+            ended = self._run(batch)
+            self._deliver(ended)
+            if len(ended) == len(batch):
+                return
+
+    def dispatch_soon(self, source: object = None) -> None:
+        """Lets calls that have already arrived join the batch, unless the source is the only one that submits."""
+        if source is not None and self._last_source == id(source):
+            self.dispatch()
+        elif not self._dispatch_due:
+            self._dispatch_due = True
+            self._loop.call_soon(self.dispatch)
         self._last_source = id(source)
 
     async def run(self, stages: Stages) -> None:
         """For the server's own work, which has no deadline and goes on if this is cancelled."""
         ended = asyncio.Event()
         self.submit(job := Job(stages, math.inf, lambda job: ended.set()))
+        self.dispatch_soon()
         await ended.wait()
         if job.error:
             raise job.error
@@ -81,7 +111,7 @@ class Scheduler:
     def cancel(self, job: Job, error: LossdError) -> None:
         """Run no more of a job. It is done once its slices that have started have ended."""
         with self._lock:
-            waiting = job in self._queue and not job.running
+            waiting = self._has_more(job) and not job.running
             self._fail(job, error)
         if waiting:
             job.done(job)
@@ -92,18 +122,6 @@ class Scheduler:
             self._has_work.notify_all()
         for thread in self._threads:
             thread.join()
-
-    def _dispatch(self) -> None:
-        if not self._dispatch_due:
-            return
-        self._dispatch_due = False
-        with self._lock:
-            tiny = self._queue.small_cost <= self._backend.inline_bytes
-            batch = self._claim(self._queue.take_small()) if tiny else []
-            if self._queue:
-                self._has_work.notify_all()
-        if batch:
-            self._deliver(self._run(batch))
 
     def _work(self) -> None:
         while batch := self._wait_for_batch():
@@ -116,7 +134,10 @@ class Scheduler:
     def _wait_for_batch(self) -> list[tuple[Job, int]]:
         with self._lock:
             self._has_work.wait_for(lambda: self._queue or self._closed)
-            return [] if self._closed else self._claim(self._queue.take())
+            batch = [] if self._closed else self._claim(self._queue.take())
+            if self._queue:  # as when this thread has just queued a job's next stage
+                self._has_work.notify()
+            return batch
 
     def _claim(self, batch: list[tuple[Job, int]]) -> list[tuple[Job, int]]:
         now = time.monotonic()
@@ -141,7 +162,7 @@ class Scheduler:
             for job, _ in batch:
                 job.running -= 1
                 job.ended = now
-            idle = [job for job, _ in batch if not job.running and job not in self._queue]
+            idle = [job for job, _ in batch if not job.running and not self._has_more(job)]
         return list(filter(self._advance, idle))
 
     def _advance(self, job: Job) -> bool:
@@ -150,10 +171,10 @@ class Scheduler:
             with self._lock:
                 if job.error is None:
                     self._queue.add(job, job.stage.slices, job.stage.slice_bytes, job.stage.batch_group)
-                    self._has_work.notify_all()
                     return False
         return True
 
+    @np.errstate(all="ignore")
     def _next_stage(self, job: Job) -> bool:
         """Move on to the next stage that has slices, and tell whether there is one."""
         try:
@@ -165,8 +186,11 @@ class Scheduler:
             job.error = as_failure(error)
         return False
 
+    def _has_more(self, job: Job) -> bool:
+        return job in self._queue or job.withheld > 0
+
     def _fail(self, job: Job, error: LossdError) -> None:
-        job.error = job.error or error
+        job.error, job.withheld = job.error or error, 0
         self._queue.remove(job)
 
     def _deliver(self, jobs: list[Job]) -> None:
