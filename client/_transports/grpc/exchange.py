@@ -108,7 +108,7 @@ class Exchange:
             self._reply = frame.room[:] or status.from_frame(frame.error)
             return []
         (slots, self._compact), awaited, results = result_slots(header), [], {}
-        for slot, data, region_id in zip(slots, frame.data, frame.regions or [0] * len(slots)):
+        for slot, data, region_id in zip(slots, frame.data, frame.regions or [0] * len(slots)):  # noqa: B905
             if data or not slot.nbytes:
                 results[slot.name] = np.ndarray(slot.shape, slot.dtype, bytearray(data))
             else:
