@@ -8,6 +8,7 @@ import threading
 import weakref
 from pathlib import Path
 
+from lossd.client._concurrency.forks import Hook, at_fork
 from lossd.client._concurrency.timers import later
 from lossd.protos import sharing
 from lossd.protos.pool import Pool
@@ -16,6 +17,7 @@ from lossd.protos.tensors import Array
 from .mappings import Region
 
 _PATIENCE_SECONDS = 2.0  # with a server that does not answer; the stream then carries the bytes
+_MOST_HEADERS = 1024
 
 _connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -26,7 +28,7 @@ def _let_go_in_child() -> None:
         connection.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+at_fork(Hook.SOCKETS, in_child=_let_go_in_child)
 
 
 class _Connection:
@@ -97,7 +99,7 @@ def _drop(connection: socket.socket, region: int) -> None:
         connection.send(sharing.COMMAND.pack(sharing.DROP, region))
 
 
-class Session:
+class SharedMemorySession:
     """The regions of one connection to a server's private socket. Raises OSError if there is none."""
 
     def __init__(self, grpc_socket: Path, seconds_left: float) -> None:
@@ -106,6 +108,13 @@ class Session:
         self.token: bytes = connection.token
         self.memory_limit: int = connection.memory_limit
         self.is_open, self._disconnect = connection.is_open, connection.close
+        # The result regions that the server has asked for with each header. To offer them unasked saves a round trip.
+        self.result_sizes: dict[bytes, list[int]] = {}
+
+    def remember_result_sizes(self, header: bytes, sizes: list[int]) -> None:
+        if len(self.result_sizes) >= _MOST_HEADERS:
+            self.result_sizes.clear()
+        self.result_sizes[header] = sizes
 
     def close(self) -> None:
         self._disconnect()
