@@ -131,21 +131,28 @@ class TrainingCalls:
             raise
 
     def _decide(self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None) -> None:
-        job = self._session.job
         with uninterrupted(WRITE_GRACE_SECONDS):
             stepped = self._catch_up(handles, timeout)  # for which this is that call again
-            handles = [each for each in handles if each not in stepped]
-            if stepped and not handles:
-                return
-            step = OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules))
-            request = messages.StepRequest(tickets=step.tickets, rules=[rules[each] for each in handles if rules])
-            job.open(step)
-            try:
-                job.close(step, self._session.ask("Step", request, timeout).parameters)
-            except LossdError as error:
-                if isinstance(error, _REFUSALS) or (isinstance(error, DeadlineExceeded) and error.request_id):
-                    job.close(step)
-                raise
+            others = [each for each in handles if each not in stepped]
+            if others or not stepped:
+                self._send_decision(others, rules, timeout)
+            for handle in handles:  # until this returns, which a signal's handler may yet prevent
+                handle.has_unreported_step = True
+        for handle in handles:
+            handle.has_unreported_step = False
+
+    def _send_decision(
+        self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None
+    ) -> None:
+        job, step = self._session.job, OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules))
+        request = messages.StepRequest(tickets=step.tickets, rules=[rules[each] for each in handles if rules])
+        job.open(step)
+        try:
+            job.close(step, self._session.ask("Step", request, timeout).parameters)
+        except LossdError as error:
+            if isinstance(error, _REFUSALS) or (isinstance(error, DeadlineExceeded) and error.request_id):
+                job.close(step)
+            raise
 
 
 def _rules(parameters: Ruled, algorithm: str | None, options: Mapping[str, Any]) -> dict[Handle, messages.Rule]:

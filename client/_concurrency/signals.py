@@ -6,13 +6,14 @@ only recorded, and their handlers run in `wait`, `receive` and `sleep`, or when 
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at several microseconds a call
+import contextlib
 import functools
 import math
 import queue
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple, TypeAlias, TypeVar
 
@@ -27,6 +28,10 @@ _NUMBERS = [int(getattr(signal, name)) for name in _NAMES]
 _POLL_SECONDS = 0.02
 
 
+class BrokenOff(BaseException):
+    """A wait has been given up, so that the block can put things in order before the handlers run."""
+
+
 class _Signal(NamedTuple):
     handler: _Handler
     number: int
@@ -39,6 +44,8 @@ class _Deferral:
 
     def __init__(self) -> None:
         self.grace = 0.0
+        self.breaks_off = False
+        self.held = 0  # of the pending signals, those that have broken off a wait and now wait for the block's end
         self.pending: list[_Signal] = []
         self._proxies: dict[int, functools.partial[None]] = {}
 
@@ -55,10 +62,13 @@ class _Deferral:
 
     def is_due(self) -> bool:
         """A second signal cuts the grace short, but not SIGCHLD: the same Ctrl-C may have ended a child."""
+        if self.held:
+            return any(each.number != signal.SIGCHLD for each in self.pending[self.held :])
         repeated = sum(each.number != signal.SIGCHLD for each in self.pending) > 1
         return repeated or time.monotonic() >= self.pending[0].arrived + self.grace
 
     def run_handlers(self) -> None:
+        self.held = 0
         try:
             while self.pending:
                 handler, number, frame, _ = self.pending.pop(0)
@@ -130,10 +140,27 @@ class uninterrupted:  # noqa: N801  # a class, since handlers could land in the 
             deferral.run_handlers()
 
 
+@contextlib.contextmanager
+def breaking_off() -> Iterator[None]:
+    """Inside `uninterrupted`, makes a wait raise BrokenOff where it would run handlers.
+
+    They then run when the outermost block ends, or in a wait if one more signal comes.
+    """
+    deferral = _active if _active and on_main_thread() else _Deferral()
+    deferral.breaks_off = True
+    try:
+        yield
+    finally:
+        deferral.breaks_off = False
+
+
 def _run_due_handlers() -> None:
     """The caller must hold no lock. They run as outside any block, so they may call the client and be interrupted."""
     global _active
     if (deferral := _active) and deferral.pending and on_main_thread() and deferral.is_due():
+        if deferral.breaks_off and not deferral.held:
+            deferral.held = len(deferral.pending)
+            raise BrokenOff
         try:
             _active = None
             deferral.run_handlers()

@@ -51,6 +51,11 @@ class Rule:
         tensors, client, is_recorded = {}, self.given_client, torch.is_grad_enabled()
         for name, each in inputs.items():
             if isinstance(each, Parameter):
+                if each.settle and each.settle():
+                    raise Conflict(
+                        f"{self.op}: the step that raised was taken on the server, and the local parameters have only "
+                        "now followed. Run this forward pass again."
+                    )
                 client, self.attributes[name] = client or each.client, each.handle
                 self._steps.append((each, each.handle.steps))
                 if is_recorded and each.requires_grad:

@@ -121,9 +121,15 @@ class Members:
             self._check_steps(self.steps().values(), "this optimizer")
 
     @eager
-    def step(self, scale: float) -> None:
-        if rules := {member.parameter.handle: member.rule(scale) for member in self._members}:
-            self._client().step(rules, restart=self._restart)
+    def step(self, scale: float, if_in_doubt: Callable[[], bool]) -> None:
+        """If it raises, the next forward pass with one of the parameters calls `if_in_doubt` first."""
+        try:
+            if rules := {member.parameter.handle: member.rule(scale) for member in self._members}:
+                self._client().step(rules, restart=self._restart)
+        except BaseException:
+            for parameter in self:
+                parameter.settle = if_in_doubt
+            raise
         self._end_round()
         self._adopt_steps()
 
@@ -162,7 +168,7 @@ class Members:
     def _end_round(self) -> None:
         self._forget_round()
         for parameter in self:
-            parameter.has_gradient = False
+            parameter.has_gradient, parameter.settle = False, None
 
     def _forget_round(self) -> None:
         self._others_may_have_added = False

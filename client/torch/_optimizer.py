@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lossd.client._checks import checked_flag
-from lossd.client._concurrency.signals import uninterrupted
+from lossd.client._concurrency.signals import BrokenOff, breaking_off, uninterrupted
 from lossd.client._training import WRITE_GRACE_SECONDS
 from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
 
@@ -55,7 +55,7 @@ def _by_value(settings: Group) -> Group:
 
 
 class _OpenStep(NamedTuple):
-    """A step whose remote half got no answer, and what its local half needs."""
+    """A step whose remote half has no answer yet, and what its local half needs."""
 
     scale: float
     gradients: list[tuple[Tensor, int]]  # each with its count of changes in place
@@ -167,16 +167,28 @@ class Optimizer(UnscalingOptimizer):
     def _update(self, scale: float) -> None:
         self._follow()
         self._members.check_steps()
+        # A signal's handler may save a checkpoint, so it runs between two attempts rather than in the middle of one.
+        if not self._attempt(scale, breaking_off()):
+            self._attempt(scale, contextlib.nullcontext())
+
+    def _attempt(self, scale: float, waiting: contextlib.AbstractContextManager[None]) -> bool:
+        """Tells whether the step was taken, which only BrokenOff can prevent without an error."""
         with uninterrupted(WRITE_GRACE_SECONDS):
+            self._open_step = step = _OpenStep(scale, self._local_gradients())
             try:
-                self._members.step(scale)
+                with waiting:
+                    self._members.step(scale, if_in_doubt=self._settle)
+            except BrokenOff:
+                return self._settle()
             except BaseException as error:
-                self._open_step = _OpenStep(scale, self._local_gradients())
                 with contextlib.suppress(LossdError):  # then the optimizer's next call finds out
                     if not isinstance(error, Unavailable) and self._settle() and isinstance(error, LossdError):
-                        return
+                        return True
                 raise
-            self._update_local(scale)
+            if self._open_step is step:  # or a handler has settled it
+                self._open_step = None
+                self._update_local(scale)
+        return True
 
     def _update_local(self, scale: float) -> None:
         if self.local:
@@ -208,7 +220,11 @@ class Optimizer(UnscalingOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The remote parameters' values and state stay on the server: see `Client.save`."""
-        self._settle()
+        try:
+            self._settle()
+        except LossdError:
+            if self._open_step is None:  # or the server is gone, and the state before that step is still worth saving
+                raise
         for hook in hooks(self, "state_dict", "pre"):
             hook(self)
         state = {
@@ -257,11 +273,20 @@ class Optimizer(UnscalingOptimizer):
         if unknown := own.keys() - defaults.keys() - {"name", "initial_lr"}:
             raise InvalidArgument(f"{kind.__name__} has no setting {sorted(unknown)[0]!r}.")
         self.defaults = self.defaults or defaults  # schedulers look here for a momentum, and then in every group
-        group: Group = _by_value(self.defaults | defaults | inherited) | own | {"algorithm": algorithm}
+        shared = self._shared_tensors(own)
+        group: Group = _by_value(self.defaults | defaults | inherited) | own | _by_value(shared)
+        group["algorithm"] = algorithm
+        first = self.local.param_groups[0] if self.local else {}
+        changing = changing - own.keys() | {name for name, value in shared.items() if value is first.get(name)}
         settings = defaults.keys() - _NOT_MATHEMATICS - ({"decoupled_weight_decay"} if algorithm == "adamw" else set())
         trainable = [each for each in parameters if each.handle.trainable]
         group["params"] = self._members.add(trainable, group, sorted(settings))
-        self._groups.append((group, {name: group[name] for name in settings & changing - own.keys()}))
+        self._groups.append((group, {name: group[name] for name in settings & changing}))
+
+    def _shared_tensors(self, settings: Group) -> Group:
+        """Those of the settings that are another group's tensor, such as its learning rate."""
+        others = {id(value) for group in self.param_groups for value in group.values() if isinstance(value, Tensor)}
+        return {name: value for name, value in settings.items() if id(value) in others}
 
     def _inheritance(self) -> tuple[Group, set[str]]:
         """The local optimizer's settings, and those of them that its first group stands for."""

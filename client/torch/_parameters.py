@@ -55,6 +55,7 @@ class Parameter:
             raise NotFound(f"{error} Rank 0 has just put it: do all ranks connect to one address and run?") from None
         self.has_gradient = False  # from this rank, in this round
         self.reopen: Callable[[], None] | None = None  # which must come before more is added to a measured gradient
+        self.settle: Callable[[], bool] | None = None  # its optimizer's, after a step that raised
         self.requires_grad = self.handle.trainable if requires_grad is None else requires_grad
         if self.requires_grad and not self.handle.trainable:
             raise InvalidArgument(f"the parameter {name!r} is frozen on the server, so it needs requires_grad=False.")
@@ -74,7 +75,7 @@ class Parameter:
     def attach(self) -> None:
         """Follow the parameter that now has this name, as after `Client.load`."""
         if not (found := self._find()).is_in_step_with(self.handle):
-            self.handle, self.has_gradient, self.reopen = found, False, None
+            self.handle, self.has_gradient, self.reopen, self.settle = found, False, None, None
 
     def _find(self) -> Handle:
         return self.client.attach(self.name, rank=self._rank, world_size=self._world_size)

@@ -216,3 +216,16 @@ def test_taking_over_needs_an_initial_value(client):
     remote.Parameter("table", torch.zeros(9, 4), exists="take_over", client=client)
     with pytest.raises(Conflict, match="taken over"):
         model.loss().backward()
+
+
+def test_a_learning_rate_tensor_that_two_groups_share_is_scheduled_once_for_each(client):
+    rate, local = torch.tensor(1.0), torch.zeros(1, requires_grad=True)
+    table = remote.Parameter("table", torch.zeros(1, 1), client=client)
+    optimizer = remote.Optimizer(torch.optim.SGD([local], lr=rate), {"params": [table], "lr": rate})
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (remote.embedding(torch.tensor(0), table) + local).backward()
+        optimizer.step()
+        scheduler.step()
+    assert local.item() == table.get().item() == -1.75
