@@ -3,7 +3,7 @@
 import contextlib
 import datetime
 import secrets
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Conflict, InvalidArgument, NotFound, quoted
@@ -16,7 +16,7 @@ from ._concurrency.signals import uninterrupted
 from ._handles import Drawn, Handle
 from ._headers import names
 from ._progress import reporting
-from ._session import Session
+from ._session import Infos, Session
 from ._transports.base import Progress
 
 _IF_EXISTS = {
@@ -71,15 +71,17 @@ class ParameterCalls:
         (encoded,) = encode_specs({name: spec})
         first.dtype, first.shape[:] = encoded.dtype, encoded.shape
         job, seconds = self._session.job, self._session.seconds(timeout)
+        note = job.attached if choice == messages.IF_EXISTS_ATTACH else job.changed
         with uninterrupted(), reporting(progress, name) as report:
-            info = self._session.transport.put(first, array, report, seconds)
-            (job.attached if choice == messages.IF_EXISTS_ATTACH else job.changed)(info)
+            (info,) = self._session.replace(
+                first.upload, lambda: [self._session.transport.put(first, array, report, seconds)], note
+            )
         return Handle(info, *place)
 
     def attach(self, name: str, *, rank: int = 0, world_size: int = 1, timeout: float | None = None) -> Handle:
         """A handle to a parameter that is on the server already."""
         place = checked_place(rank, world_size)
-        (info,) = self._list(timeout, self._session.name(name).name).parameters
+        (info,) = self._list(timeout, self._session.name(name).name)
         self._session.job.attached(info)
         return Handle(info, *place)
 
@@ -128,12 +130,13 @@ class ParameterCalls:
             only=chosen,
             client=self._session.job.id,
             take_over=checked_flag("take_over", take_over),
+            id=secrets.randbits(64),
         )
-        with uninterrupted():
-            reply = self._session.ask("Load", request, timeout)
-            for info in reply.parameters:
-                self._session.job.changed(info)
-        return _by_name(reply)
+        return _by_name(
+            self._session.replace(
+                request.id, lambda: self._session.ask("Load", request, timeout).parameters, self._session.job.changed
+            )
+        )
 
     def list_checkpoints(self, *, timeout: float | None = None) -> dict[str, Checkpoint]:
         """The run's checkpoints by name, the oldest first."""
@@ -149,10 +152,10 @@ class ParameterCalls:
         request = messages.DeleteCheckpointRequest(run=self._session.run, checkpoint=name)
         return bool(self._session.ask("DeleteCheckpoint", request, timeout).existed)
 
-    def _list(self, timeout: float | None, name: str | None = None) -> Any:
+    def _list(self, timeout: float | None, name: str | None = None) -> Infos:
         request = messages.ListRequest(run=self._session.run, name=name)
-        return self._session.ask("List", request, timeout)
+        return list(self._session.ask("List", request, timeout).parameters)
 
 
-def _by_name(reply: Any) -> dict[str, Handle]:
-    return {info.parameter.name: Handle(info) for info in reply.parameters}
+def _by_name(infos: Infos) -> dict[str, Handle]:
+    return {info.parameter.name: Handle(info) for info in infos}

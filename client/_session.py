@@ -1,21 +1,27 @@
 """What all the calls of one client share."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from google.protobuf.message import Message
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import Conflict, DeadlineExceeded, LossdError, NotFound
 
 from ._checks import checked_name, checked_seconds
-from ._concurrency.signals import uninterrupted
+from ._concurrency.signals import sleep, uninterrupted
 from ._handles import Handle
 from ._heartbeat import TIMEOUT_SECONDS, Heartbeat
-from ._job import Job
+from ._job import Job, OpenStep
 from ._transports.base import Transport
 
 Declarations: TypeAlias = Mapping[str, Mapping[str, pb.OpInfo.Input | None]]  # each op's inputs; None for attributes
+Infos: TypeAlias = Sequence[messages.ParameterInfo]
+
+_SETTLE_SECONDS = 0.5  # by which a silent server can delay a put's or load's error
+_POLL_SECONDS = 0.01
 
 
 class Session:
@@ -49,10 +55,45 @@ class Session:
         """Find out what became of the steps that got no answer: those of some handles, or all."""
         for step in self.job.open_steps(handles):
             with uninterrupted():
-                reply = self.ask("Settle", messages.SettleRequest(tickets=step.tickets), timeout)
-                self.job.close(step, reply.parameters)
+                answer = self._outcome(step, timeout)
+                self.job.close(step, answer)
                 for handle in step.handles:
-                    handle.has_unreported_step = bool(reply.parameters)
+                    handle.has_unreported_step = bool(answer)
+
+    def _outcome(self, step: OpenStep, timeout: float | None) -> Infos:
+        try:
+            return list(self.ask("Settle", messages.SettleRequest(tickets=step.tickets), timeout).parameters)
+        except (Conflict, NotFound):  # the tickets are void, as after a restart. The count of steps may still tell.
+            listed = self.ask("List", messages.ListRequest(run=step.handles[0].run), timeout).parameters
+            steps = {info.parameter.name: info.steps for info in listed}
+            if any(steps.get(handle.name, handle.steps) != handle.steps for handle in step.handles):
+                raise
+            return []
+
+    def replace(self, call: int, send: Callable[[], Infos], note: Callable[[messages.ParameterInfo], None]) -> Infos:
+        """Make the Put or Load with that id, and `note` what it has changed. If it is given up, it is withdrawn."""
+        infos: Infos = ()
+        with uninterrupted():
+            try:
+                infos = send()
+            except DeadlineExceeded:
+                if not (infos := self._withdraw(call)):
+                    raise
+            except (KeyboardInterrupt, SystemExit):
+                infos = self._withdraw(call)
+                raise
+            finally:
+                for info in infos:
+                    note(info)
+        return infos
+
+    def _withdraw(self, call: int) -> Infos:
+        """Returns its answer if it is too late for that."""
+        with contextlib.suppress(LossdError):
+            while (reply := self.ask("Settle", messages.SettleRequest(id=call), _SETTLE_SECONDS)).is_under_way:
+                sleep(_POLL_SECONDS)
+            return list(reply.parameters)
+        return ()
 
     def close(self) -> None:
         self.heartbeat.stop()

@@ -141,3 +141,17 @@ def test_a_job_that_was_replaced_does_not_save_the_other_over_its_checkpoint(joi
         job.attach("table")
         job.save("the twin's")
         assert steps_in(job, job.load("latest")["table"]) == 3
+
+
+@pytest.mark.parametrize("how", ["replaced", "deleted"])
+def test_a_job_does_not_save_once_another_has_removed_what_it_loaded(join, how):
+    with join() as first:
+        new_table(first, "other")
+        train(first, new_table(first), 2)
+        first.save("last")
+    with join() as resumed, join() as stranger:
+        resumed.load("last")
+        new_table(stranger, exists="replace") if how == "replaced" else stranger.delete("table")
+        with pytest.raises(Conflict, match="Nothing was saved"):
+            resumed.save("last")
+        assert steps_in(stranger, stranger.load("last")["table"]) == 2

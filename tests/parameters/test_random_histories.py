@@ -30,7 +30,7 @@ from lossd.client import (
 
 ROWS, LARGE_ROWS, LIMIT = 4, 2**16, 7.5 * 2**20
 SGD = {"algorithm": "sgd", "lr": 1, "momentum": 1}
-_ids = itertools.count()
+_ids = itertools.count(1)
 
 
 @dataclass
@@ -44,6 +44,7 @@ class Table:
     steps: int = 0
     gradient: np.ndarray | None = None
     incarnation: int = field(default_factory=lambda: next(_ids))
+    lineage: int = field(default_factory=lambda: next(_ids))  # unlike the incarnation, it outlasts a restart
     life: int = 0  # of the server, in which it last changed
     is_restored: bool = False
     trainer: int | None = None  # a client
@@ -72,7 +73,7 @@ class Job:
     def __init__(self, address, names):
         self.client, self.names, self.id = connect(address, timeout=60), names, next(_ids)
         self.held = {}
-        self.seen = {}  # the life in which it saw each name, and the incarnation if it trained that
+        self.seen = {}  # the life in which it saw each name, and the lineage if it loaded or trained that
 
 
 class History:
@@ -80,7 +81,7 @@ class History:
         self.rng, self.folder, self.is_named = random.Random(seed), folder, is_named
         self.address, self.outcomes = f"unix:{socket}", Counter()
         self.tables, self.checkpoints, self.damaged = {}, {}, set()
-        self.lives, self.at_last_stop = [], ({}, [])
+        self.lives, self.at_last_stop, self.deleted = [], ({}, []), set()
         self.start()
         self.jobs = [Job(self.address, names) for names in ("ab", "cd")]
         self.observer = connect(self.address, timeout=60)
@@ -94,8 +95,10 @@ class History:
         flags = "--listen", self.address, "--state-dir", self.folder, "--memory-limit", int(LIMIT)
         self.server = Server(*flags, *["--name", "named"] * self.is_named).__enter__()
         tables, lives = self.at_last_stop
-        self.tables = {name: each.reloaded(life=each.life, is_restored=True) for name, each in tables.items()}
-        self.lives = [*lives, next(_ids)]
+        self.tables = {
+            name: each.reloaded(life=each.life, lineage=each.lineage, is_restored=True) for name, each in tables.items()
+        }
+        self.lives, self.deleted = [*lives, next(_ids)], set()
 
     def run(self, length, restarts):
         calls = {self.put: 6, self.attach: 3, self.accumulate: 14, self.step: 12, self.skip: 2, self.read: 4}
@@ -174,10 +177,11 @@ class History:
             like = Uniform((table.rows, 2), dtype="float64")
             handle = job.client.put(name, like, trainable=True, exists="take_over")
             table.incarnation, table.gradient, table.writer, table.trainer = next(_ids), None, None, None
-            job.seen[name] = table.life, None
+            table.lineage = next(_ids)
+            job.seen[name] = table.life, table.lineage if table.steps or handle.ticket(0).round else None
         elif handle := self.expect(None if table else NotFound, job.client.attach, name):
             life, trained = job.seen.get(name, (table.life, None))
-            job.seen[name] = life, trained if trained == table.incarnation else None
+            job.seen[name] = life, trained if trained == table.lineage else None
         if handle:
             self.hold(job, name, handle)
 
@@ -249,7 +253,7 @@ class History:
         for name in names:
             yield (table := self.tables[name])
             table.gradient, table.writer, job.held[name].life = None, None, table.life
-            job.seen[name] = table.life, table.incarnation
+            job.seen[name] = table.life, table.lineage
 
     def make_rounds_certain(self, job, names):
         """A step that timed out may have reached the server or not, and so have made the job its tables' trainer."""
@@ -260,11 +264,7 @@ class History:
         checkpoint = self.rng.choice("xy")
         is_stale = any(
             life not in self.lives
-            or (
-                name in self.tables
-                and not self.tables[name].is_restored
-                and trained not in (None, self.tables[name].incarnation)
-            )
+            or trained not in (None, *self.deleted, name in self.tables and self.tables[name].lineage)
             for name, (life, trained) in job.seen.items()
         )
         error = NotFound if not self.tables else Conflict if is_stale else None
@@ -275,7 +275,7 @@ class History:
             return
         if self.expect(error, job.client.save, checkpoint):
             self.record_checkpoint(checkpoint)
-            job.seen |= {name: (each.life, job.seen.get(name, (0, None))[1]) for name, each in self.tables.items()}
+            job.seen = {name: (each.life, job.seen.get(name, (0, None))[1]) for name, each in self.tables.items()}
 
     def record_checkpoint(self, checkpoint):
         self.checkpoints[checkpoint] = {name: each.reloaded() for name, each in self.tables.items()}
@@ -303,24 +303,19 @@ class History:
             error = Conflict
         else:
             error = TooLarge if not self.fits(**tables) else StorageError if checkpoint in self.damaged else None
-        if not error and self.rng.random() < 0.3:
-            before = self.incarnations()
-            if not self.in_a_hurry(job.client.load, checkpoint, **options):
-                changed = {name for name, each in self.incarnations().items() if before.get(name) != each}
-                assert changed in (set(), tables.keys())
-                if not changed:
-                    return
+        if not error and self.rng.random() < 0.3 and not self.in_a_hurry(job.client.load, checkpoint, **options):
+            return
         if handles := self.expect(error, job.client.load, checkpoint, **options):
             self.tables |= tables
-            job.seen |= dict.fromkeys(tables, (self.lives[-1], None))
+            job.seen |= {name: (each.life, each.lineage if each.steps else None) for name, each in tables.items()}
             for name in own:
                 self.hold(job, name, handles[name])
 
-    def incarnations(self):
-        return {name: each.ticket(0).incarnation for name, each in self.observer.list_parameters().items()}
-
     def delete(self, job, name):
-        assert job.client.delete(name) == (self.tables.pop(name, None) is not None)
+        table = self.tables.pop(name, None)
+        assert job.client.delete(name) == (table is not None)
+        if table and table.trainer == job.id:
+            self.deleted.add(table.lineage)
         job.seen.pop(name, None)
 
     def damage(self, job, name):

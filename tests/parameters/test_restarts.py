@@ -123,3 +123,16 @@ def test_a_server_that_is_process_1_stops_at_once_while_it_warms_up(named, tmp_p
         process.terminate()
         assert server.exit_status() == 128 + signal.SIGTERM
     assert (tmp_path / "server.safetensors").read_bytes() == saved
+
+
+def test_a_restart_does_not_hide_that_a_jobs_table_was_replaced(named):
+    with connect(named.address, timeout=60) as client:
+        with named() as server, connect(named.address) as stranger:
+            train(client, new_table(client), 2)
+            client.save("last")
+            new_table(stranger, exists="replace")
+            stop(server)
+        with named():
+            eventually(lambda: not client.futures.list_ops().exception())
+            with pytest.raises(Conflict, match="not the one that this job was training"):
+                client.save("last")

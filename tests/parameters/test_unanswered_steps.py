@@ -1,7 +1,11 @@
 """A step that raised has not happened, or the next call finds out that it has. None happens twice."""
 
 import contextlib
+import os
+import signal
+import threading
 
+import numpy as np
 import pytest
 import torch
 from support.proxy import Proxy
@@ -107,8 +111,7 @@ def test_a_step_that_was_withdrawn_is_refused_whenever_it_arrives(client, device
 @pytest.mark.parametrize("call", ["step", "zero_grad", "state_dict", "changed gradients"])
 def test_an_optimizer_takes_the_local_half_once_it_finds_out(client, proxy, run, call):
     with connect(proxy.address, run=run, timeout=1) as lossy:
-        table, local = remote.Parameter("table", torch.zeros(1, 1), client=lossy), torch.zeros(1, requires_grad=True)
-        optimizer = remote.Optimizer(torch.optim.SGD([local], lr=1), table)
+        table, local, optimizer = one_number_each(lossy)
         (remote.embedding(torch.tensor(0), table) + local).backward()
         with unanswered(proxy, client):
             optimizer.step()
@@ -121,3 +124,101 @@ def test_an_optimizer_takes_the_local_half_once_it_finds_out(client, proxy, run,
             getattr(optimizer, call)()
             assert local.item() == table.get().item() == -1
             assert optimizer.state_dict()["steps"] == {"table": 1}
+
+
+def one_number_each(client):
+    """A remote and a local parameter, which each step lowers by 1."""
+    table, local = remote.Parameter("table", torch.zeros(1, 1), client=client), torch.zeros(1, requires_grad=True)
+    return table, local, remote.Optimizer(torch.optim.SGD([local], lr=1), table)
+
+
+def test_a_forward_pass_never_mixes_a_stepped_table_with_unstepped_local_parameters(client, proxy, run):
+    with connect(proxy.address, run=run, timeout=1) as lossy:
+        table, local, optimizer = one_number_each(lossy)
+        (remote.embedding(torch.tensor(0), table) + local).backward()
+        with unanswered(proxy, client):
+            optimizer.step()
+        with pytest.raises(Conflict, match="Run this forward pass again"):
+            local * 1 + remote.embedding(torch.tensor(0), table)
+        assert (local * 1 + remote.embedding(torch.tensor(0), table)).item() == -2
+
+
+def test_the_local_state_can_be_saved_while_the_server_is_silent(client, proxy, run):
+    with connect(proxy.address, run=run, timeout=0.5) as lossy:
+        table, local, optimizer = one_number_each(lossy)
+        (remote.embedding(torch.tensor(0), table) + local).backward()
+        with unanswered(proxy, client):
+            with pytest.raises(DeadlineExceeded):
+                optimizer.step()
+            assert (optimizer.state_dict()["steps"], local.item()) == ({"table": 0}, 0)
+            lossy.list_parameters()
+        assert (optimizer.state_dict()["steps"], local.item()) == ({"table": 1}, -1)
+
+
+@contextlib.contextmanager
+def alarm(seconds, handler):
+    """Twice, which cuts a write's grace short."""
+    before = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    timers = [threading.Timer(seconds + delay, os.kill, [os.getpid(), signal.SIGUSR1]) for delay in (0, 0.05)]
+    try:
+        for timer in timers:
+            timer.start()
+        yield
+    finally:
+        for timer in timers:
+            timer.join()
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_handler_sees_both_halves_of_a_step_or_neither_and_the_step_is_taken_once(client):
+    table, local = remote.Parameter("table", torch.zeros(2**20, 2), client=client), torch.zeros(1, requires_grad=True)
+    optimizer, seen = remote.Optimizer(torch.optim.SGD([local], lr=1), table), []
+    (remote.embedding(torch.tensor(0), table).sum() + local).backward()
+    with contextlib.ExitStack() as reading:
+        reading.enter_context(slow_get(client, "table"))  # for which the step waits
+
+        def handler():
+            reading.close()
+            seen.append((local.item(), client.get("table")[0, 0], optimizer.state_dict()["steps"]["table"]))
+
+        with alarm(0.3, handler):
+            optimizer.step()
+    assert seen == [(0, 0, 0)] * 2
+    assert (local.item(), client.get("table")[0, 0], table.handle.steps) == (-1, -1, 1)
+
+
+def test_a_step_is_reported_if_a_handler_raises_as_it_returns(client):
+    add_ones(client, table := new_table(client, rows=2**20))
+
+    def handler():
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    with contextlib.ExitStack() as reading:
+        reading.callback(signal.signal, signal.SIGUSR1, before)
+        (get := reading.enter_context(contextlib.ExitStack())).enter_context(slow_get(client, "table"))
+        threading.Timer(0.2, lambda: (os.kill(os.getpid(), signal.SIGUSR1), get.close())).start()
+        with pytest.raises(KeyboardInterrupt):
+            client.step(table, "sgd", lr=1)
+    assert (client.settle(table), steps_in(client, table)) == (True, 1)
+
+
+@pytest.mark.parametrize("call", ["put", "load"])
+def test_a_replacement_that_timed_out_either_returns_or_never_happens(client, call):
+    train(client, new_table(client, rows=2**16))
+    client.save("one step")
+    outcomes = set()
+    for timeout in np.geomspace(1e-6, 0.5, 40):
+        train(client, client.load("one step")["table"])
+        try:
+            if call == "put":
+                client.put("table", np.zeros((2**16, 2)), trainable=True, exists="replace", timeout=timeout)
+            else:
+                client.load("one step", timeout=timeout)
+            expected = 0 if call == "put" else 1
+        except DeadlineExceeded:
+            expected = 2
+        client.save("which the job may still do")
+        assert client.attach("table").steps == expected
+        outcomes.add(expected)
+    assert len(outcomes) == 2

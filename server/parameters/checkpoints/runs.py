@@ -102,7 +102,7 @@ class Checkpoints:
 
     def note_deletion(self, parameter: Parameter, client: int) -> None:
         """One rank deletes a parameter for all, so the others may then save without it."""
-        if parameter.trainers <= job_of(client, self._store.of_run(parameter.name.run)):
+        if parameter.trainers and parameter.trainers <= job_of(client, self._store.of_run(parameter.name.run)):
             self._deleted_by_their_job.append(parameter.lineage)
 
     def _lock_of(self, run: str) -> asyncio.Lock:
