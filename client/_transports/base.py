@@ -1,7 +1,7 @@
 """What a client needs of the way to its engine."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from lossd.client._results import Results
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import TooLarge
-from lossd.protos.tensors import Array, Spec
+from lossd.protos.tensors import Array, Slot, Spec
 
 Progress: TypeAlias = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
 
@@ -73,10 +73,8 @@ def allocate(shape: Iterable[int], dtype: np.dtype[Any]) -> Array:
         raise TooLarge(f"the client has no memory for a tensor of {dtype} with the shape {tuple(shape)}.") from None
 
 
-def results_of(arrays: dict[str, Array], compact: Mapping[str, Spec]) -> Results[Array]:
-    """With each compact result put together from its indices and values."""
-    for name, spec in compact.items():
-        indices, values = arrays.pop(f"{name}.indices"), arrays.pop(f"{name}.values")
-        arrays[name] = allocate([size or 0 for size in spec.shape], spec.dtype)
-        arrays[name].reshape(-1, *values.shape[1:])[indices] = values
-    return Results(arrays)
+def expand(spec: Spec | Slot, indices: Array, values: Array) -> Array:
+    """A compact result as a whole."""
+    array = allocate([size or 0 for size in spec.shape], spec.dtype)
+    array.reshape(-1, *values.shape[1:])[indices] = values
+    return array

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import functools
-import os
 import queue
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
@@ -14,6 +13,7 @@ import numpy as np
 from google.protobuf.message import Message
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from lossd.client._concurrency.forks import Origin
 from lossd.client._concurrency.future import CallFuture
 from lossd.client._concurrency.signals import receive, uninterrupted
 from lossd.client._concurrency.timers import later
@@ -23,7 +23,7 @@ from lossd.protos.errors import Cancelled, DeadlineExceeded, LossdError, Overloa
 from lossd.protos.framing import chunks_of
 from lossd.protos.tensors import Array, dtype_of
 
-from .base import Progress, Request, Transport, allocate, results_of, set_patience
+from .base import Progress, Request, Transport, allocate, expand, set_patience
 from .retries import Retries
 
 if TYPE_CHECKING:
@@ -49,21 +49,21 @@ class InProcessTransport(Transport):
         except (ValueError, server.StartupError) as error:
             raise Unavailable(f"the engine did not start: {error}") from None
         self._engine, self._loop, self._as_failure = self._embedded.engine, self._embedded.loop, server.as_failure
-        self._pid, self._tasks = os.getpid(), set[concurrent.futures.Future[Any]]()
-        self._stop = weakref.finalize(self, _stop, self._embedded, self._pid)
+        self._origin, self._tasks = Origin(), set[concurrent.futures.Future[Any]]()
+        self._stop = weakref.finalize(self, _stop, self._embedded, self._origin)
 
     def compute(self, request: Request, timeout: float) -> Results[Array]:
         with uninterrupted():
             started = self._start_op(request.header, request.arrays, timeout)
             outputs = self._wait(started) if isinstance(started, concurrent.futures.Future) else started
-        return results_of(*outputs)
+        return _results(outputs)
 
     def submit(self, request: Request, timeout: float) -> concurrent.futures.Future[Results[Array]]:
         future: CallFuture[Results[Array]] = CallFuture()
 
         def settle(task: "concurrent.futures.Future[Outputs]") -> None:
             try:
-                future.settle(results_of(*_result_of(task)))
+                future.settle(_results(_result_of(task)))
             except LossdError as error:
                 future.settle(error)
 
@@ -73,7 +73,7 @@ class InProcessTransport(Transport):
                 future.on_cancel(started.cancel)
                 started.add_done_callback(lambda task: later(0, lambda: settle(task)))  # off the loop, for callbacks
             else:
-                future.settle(results_of(*started))
+                future.settle(_results(started))
         return future
 
     def ask(self, method: str, request: Message, timeout: float) -> Any:
@@ -108,7 +108,7 @@ class InProcessTransport(Transport):
         return self._run("Get", copy, timeout)
 
     def close(self) -> None:
-        if self._stop.detach() and self._pid == os.getpid():
+        if self._stop.detach() and self._origin.is_here():
             self._embedded.close()
             for task in list(self._tasks):  # those that came too late for the loop to see them
                 task.cancel()
@@ -147,7 +147,7 @@ class InProcessTransport(Transport):
             return self._wait(self._schedule(self._until_done(what, attempt, timeout)))
 
     def _check(self, what: str, timeout: float) -> None:
-        if self._pid != os.getpid():
+        if not self._origin.is_here():
             raise LossdError("an engine in process stays with the parent of a fork. Call connect again in the child.")
         if not self._stop.alive:
             raise Cancelled("the client is closed.")
@@ -188,9 +188,16 @@ class InProcessTransport(Transport):
         raise retries.cause_of_delay(timeout) or _late(what, timeout)
 
 
-def _stop(embedded: "EmbeddedEngine", owner: int) -> None:
-    if owner == os.getpid():
+def _stop(embedded: "EmbeddedEngine", origin: Origin) -> None:
+    if origin.is_here():
         embedded.stop()
+
+
+def _results(outputs: "Outputs") -> Results[Array]:
+    arrays, compact = outputs
+    for name, spec in compact.items():
+        arrays[name] = expand(spec, arrays.pop(f"{name}.indices"), arrays.pop(f"{name}.values"))
+    return Results(arrays)
 
 
 def _late(what: str, timeout: float) -> DeadlineExceeded:

@@ -11,6 +11,7 @@ import numpy as np
 from lossd.client._concurrency.timers import later
 from lossd.client._headers import result_slots
 from lossd.client._results import Results
+from lossd.client._transports.base import expand
 from lossd.client._transports.retries import Retries
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import status
@@ -18,22 +19,18 @@ from lossd.protos.errors import DeadlineExceeded, LossdError, Overloaded, TooLar
 from lossd.protos.tensors import Array, Slot
 
 from .connection import Connection
-from .payload import Payload, no_memory
+from .payload import Payload
 from .stream import Stream
 
 Outcome = Results[Array] | LossdError
 
 
 def _expanded(results: Results[Any], compact: Iterable[Slot]) -> Outcome:
-    arrays = dict(results)
-    for slot in compact:
-        parts = arrays[slot.name]
-        try:
-            arrays[slot.name] = np.zeros(slot.shape, slot.dtype)
-        except MemoryError:
-            return no_memory(slot.nbytes)
-        arrays[slot.name].reshape(-1, *parts.values.shape[1:])[parts.indices] = parts.values
-    return Results(arrays)
+    try:
+        whole = {slot.name: expand(slot, **vars(results[slot.name])) for slot in compact}
+        return Results({**results, **whole})
+    except TooLarge as error:
+        return error
 
 
 class _Unsent:

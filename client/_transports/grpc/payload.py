@@ -10,10 +10,6 @@ from .mappings import Region
 from .regions import SharedMemorySession
 
 
-def no_memory(nbytes: int) -> TooLarge:
-    return TooLarge(f"the client has no memory for a tensor of {nbytes} bytes.")
-
-
 class Payload:
     """Once it is staged, its exchange's lock guards it."""
 
@@ -100,4 +96,4 @@ class Payload:
         try:
             return self._connection.pool.take(nbytes)[0]
         except MemoryError:
-            raise no_memory(nbytes) from None
+            raise TooLarge(f"the client has no memory for a tensor of {nbytes} bytes.") from None

@@ -5,12 +5,10 @@ import threading
 from collections.abc import Generator, Iterator
 from typing import Any
 
-import numpy as np
-
 from lossd.client._concurrency.signals import receive
-from lossd.client._transports.base import Progress
+from lossd.client._transports.base import Progress, allocate
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import LossdError, TooLarge, quoted
+from lossd.protos.errors import LossdError
 from lossd.protos.framing import Assembly, chunks_of
 from lossd.protos.tensors import Array, dtype_of
 
@@ -74,12 +72,7 @@ def download(request: messages.GetRequest, progress: Progress, get: Any, **optio
     replies = _read_ahead(call)
     try:
         info = next(replies).info
-        try:
-            array = np.empty(tuple(info.shape), dtype_of(info.dtype))
-        except MemoryError:
-            raise TooLarge(
-                f"the client has no memory for {quoted(info.parameter.name)}, {tuple(info.shape)}."
-            ) from None
+        array = allocate(info.shape, dtype_of(info.dtype))
         assembly, done = Assembly([array]), 0
         for reply in replies:
             assembly.feed(data := reply.data)

@@ -14,7 +14,7 @@ from lossd.client._concurrency.timers import DeliveryThread
 from lossd.client._environment import File
 from lossd.client._private import PrivateServer
 from lossd.client._results import Results
-from lossd.client._transports.base import Progress, Request, Transport
+from lossd.client._transports.base import Progress, Request, Transport, set_patience
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.addresses import unix_path
 from lossd.protos.errors import Cancelled, InvalidArgument, LossdError
@@ -29,7 +29,6 @@ from .transfers import download, upload
 
 # The methods that replicas answer alike. All others need a single server.
 _FOR_ANY_REPLICA = frozenset(["Check", "ListOps", "InferShape", "Get", "List", "Heartbeat"])
-_BARRIER_PATIENCE = 0.9  # of a timeout, after which the server names the missing ranks, in time for the caller to hear
 
 # Connections that a child process inherited. Using, closing or freeing one can hang it, or harm its parent.
 _inherited: set[Connection] = set()
@@ -90,8 +89,7 @@ class GrpcTransport(Transport):
 
     def ask(self, method: str, request: Message, timeout: float) -> Any:
         def attempt(call: Any, **options: Any) -> Any:
-            if isinstance(request, messages.SyncRequest | messages.StepRequest):
-                request.patience = _BARRIER_PATIENCE * options["timeout"]
+            set_patience(request, options["timeout"])
             return call(request, **options)
 
         return self._rpc(method, timeout).run(attempt)
