@@ -40,7 +40,7 @@ def compare(client, op, shape, dtype, upstream):
 
     torch.testing.assert_close(adapted(), as_torch(plain()))
     ours, theirs = alternate(lambda: latency(adapted), lambda: latency(plain), rounds=5)
-    ratios = [mine / other for mine, other in zip(ours, theirs)]
+    ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
     print_row(
         f"`{op}`, {describe(shape)} {dtype}",
         f"{upstream:g}",

@@ -63,8 +63,8 @@ def timed(call):
 def compare(work, ours, peers):
     """`peers` maps a name to a call, and to the least that its time over ours may be, if there is a target."""
     mine, *others = alternate(timed(ours), *[timed(call) for call, _ in peers.values()], rounds=5)
-    for (peer, (_, target)), theirs in zip(peers.items(), others):
-        ratio = statistics.median(other / own for own, other in zip(mine, theirs))
+    for (peer, (_, target)), theirs in zip(peers.items(), others, strict=True):
+        ratio = statistics.median(other / own for own, other in zip(mine, theirs, strict=True))
         verdict = "" if target is None else f"{target:.2f}×, {'met' if ratio >= target else 'MISSED'}"
         if target is not None and ratio < target:
             missed.append(f"{work} against {peer}")

@@ -178,7 +178,7 @@ def alternate(*measures, rounds=ROUNDS):
     """Each measure's results over rounds in which they take turns, after one round to warm up."""
     results = [[] for _ in measures]
     for _ in range(1 + rounds):
-        for each, measure in zip(results, measures):
+        for each, measure in zip(results, measures, strict=True):
             time.sleep(0.1)  # lets the last contender's spinning threads go to sleep
             each.append(measure())
     return [each[1:] for each in results]
@@ -204,7 +204,7 @@ def milliseconds(seconds):
 
 
 def print_comparison(work, peer, ours, theirs):
-    ratios = [other / mine for mine, other in zip(ours, theirs)]
+    ratios = [other / mine for mine, other in zip(ours, theirs, strict=True)]
     times = [milliseconds(statistics.median(seconds)) for seconds in (ours, theirs)]
     print_row(work, peer, *times, f"{statistics.median(ratios):.1f}× ({min(ratios):.1f} to {max(ratios):.1f})")
 

@@ -152,7 +152,7 @@ def _measure(call: Callable[[], object], callers: int, seconds: float, op: str, 
     started = time.perf_counter()
     latencies = _load(call, callers, seconds)
     elapsed = time.perf_counter() - started
-    served = Samples.together(Samples.scrape(page).since(earlier) for page, earlier in zip(pages, before))
+    served = Samples.together(Samples.scrape(page).since(earlier) for page, earlier in zip(pages, before, strict=True))
 
     # Means add up, which percentiles do not. Wire is all that is left: the SDK, the transport and the checks.
     mean = float(np.mean(latencies))

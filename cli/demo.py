@@ -97,7 +97,7 @@ def _train(
     with threadpool_limits(1), ThreadPoolExecutor(workers) as pool, Progress(console=console) as progress:
         for step in progress.track(range(1, steps + 1), description="Training"):
             shares = pool.map(gradients, rng.choice(corpus.training, (workers, _ROWS)))
-            model.step([np.sum(parts, axis=0) for parts in zip(*shares)], rate)
+            model.step([np.sum(parts, axis=0) for parts in zip(*shares, strict=True)], rate)
             if time.monotonic() > ends:
                 break
             if step % max(1, steps // _CHECKS) == 0:

@@ -67,7 +67,7 @@ class Model:
     def step(self, gradients: list[Array], rate: float) -> None:
         self._steps += 1
         rate *= (1 - 0.99**self._steps) ** 0.5 / (1 - 0.9**self._steps)
-        for weight, (mean, square), gradient in zip(self.weights, self._moments, gradients):
+        for weight, (mean, square), gradient in zip(self.weights, self._moments, gradients, strict=True):
             mean += 0.1 * (gradient - mean)
             square += 0.01 * (gradient**2 - square)
             weight -= rate * mean / (np.sqrt(square) + 1e-8)

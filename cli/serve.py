@@ -163,7 +163,11 @@ def serve(
     """Run a server. Once it is ready it prints its addresses, as a line of JSON."""
     start_logging(log_level, as_json=log_format is LogFormat.JSON)
     exported = None if metrics.strip().lower() == "off" else metrics
-    limits: dict[str, Any] = {"threads": threads, "memory_limit": memory_limit, "device_memory_limit": device_memory_limit}
+    limits: dict[str, Any] = {
+        "threads": threads,
+        "memory_limit": memory_limit,
+        "device_memory_limit": device_memory_limit,
+    }
     settings = Settings(
         listen,
         exported,

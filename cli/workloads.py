@@ -72,7 +72,7 @@ def _convolution(input_axes: str, weight_axes: str) -> Workload:
     """3×3 filters that keep the number of channels. Axes are N, C, H and W, K for the filter's, and 1."""
 
     def arguments(draw: Draw, *shape: int) -> Arguments:
-        sizes = {**dict(zip("NCHW", shape)), "K": 3, "1": 1}
+        sizes = {**dict(zip("NCHW", shape, strict=False)), "K": 3, "1": 1}
         image, filters = (draw.floats(*[sizes[axis] for axis in axes]) for axes in (input_axes, weight_axes))
         return {"input": image, "weight": filters, "padding": 1}
 

@@ -63,7 +63,7 @@ if __name__ == "__main__":
         theirs, their_peak = processes.submit(train_locally).result()
 
     print(f"{'':20}{'lossd':>10}{'PyTorch':>10}")
-    for step, (served, local) in enumerate(zip(ours, theirs), 1):
+    for step, (served, local) in enumerate(zip(ours, theirs, strict=True), 1):
         print(f"{f'loss at step {step}':20}{served:10.4f}{local:10.4f}")
     print(f"{'worker peak, MB':20}{our_peak / 1e6:10.0f}{their_peak / 1e6:10.0f}")
     # Longer runs drift apart, since PyTorch's float32 loss loses digits in a peaked softmax of a million terms.

@@ -105,7 +105,7 @@ class Call:
         """
         plan, lease = self.plan, self._lease
         self._resources.memory.budget.reclaim()
-        self.results = dict(zip(plan.result_names, results))
+        self.results = dict(zip(plan.result_names, results))  # noqa: B905
         if plan.checked_bytes <= _MOST_BYTES_CHECKED_ON_LOOP and (not lease or lease.try_acquire()):
             self._submit(self._check_values(inputs, exposed))
         else:
@@ -173,7 +173,7 @@ class Call:
     def _check_values(self, inputs: list[Array], exposed: Sequence[int]) -> _Checked:
         plan = self.plan
         try:
-            arrays = dict(zip(plan.input_names, inputs))
+            arrays = dict(zip(plan.input_names, inputs))  # noqa: B905
             arrays.update(plan.omitted)
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:

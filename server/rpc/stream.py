@@ -55,7 +55,7 @@ class _StreamCall:
             raise InvalidArgument(f"timeout is {timeout}, but must be 0 or more.")
         if list(map(len, data)) == plan.inline_sizes:  # all is small and here, so there is nothing to place
             call.admit(plan.input_bytes + plan.result_bytes)
-            inputs = [np.ndarray(slot.shape, slot.dtype, each) for slot, each in zip(plan.inputs, data)]
+            inputs = [np.ndarray(slot.shape, slot.dtype, each) for slot, each in zip(plan.inputs, data, strict=True)]
             call.start(inputs, [np.empty(slot.shape, slot.dtype) for slot in plan.results])
             return
 

@@ -46,7 +46,7 @@ class _Histogram:
 
     def add_to(self, family: HistogramMetricFamily, *labels: str) -> HistogramMetricFamily:
         bounds = [*map(floatToGoString, self._bounds), "+Inf"]
-        family.add_metric(labels, list(zip(bounds, itertools.accumulate(self._counts))), self._sum)
+        family.add_metric(labels, list(zip(bounds, itertools.accumulate(self._counts), strict=True)), self._sum)
         return family
 
 

@@ -51,7 +51,7 @@ def test_joined_arrays_that_overflow_the_buffer_return_to_their_own_launch(cupy,
     sources = [normal(rng, (rows, 30)) for rows in (1, 20, 0, 8, 8, 3)]
     launches = [assignment(each, np.zeros_like(each)) for each in sources]
     cuda_backend(cupy, most_pinned_bytes=2048).run(launches)
-    for launch, source in zip(launches, sources):
+    for launch, source in zip(launches, sources, strict=True):
         assert_array_equal(launch.writes["target"], source)
 
 

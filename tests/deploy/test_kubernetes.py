@@ -49,7 +49,7 @@ def test_each_selector_picks_its_own_pods_and_the_monitor_picks_all():
     def picked(selector):
         return [labels for labels in pods if selector.items() <= labels.items()]
 
-    for resources, own in zip([base, stateful], pods):
+    for resources, own in zip([base, stateful], pods, strict=True):
         assert picked(resources["Service"]["spec"]["selector"]) == [own]
         assert picked(resources["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"]) == [own]
         assert picked(resources["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]) == [own]

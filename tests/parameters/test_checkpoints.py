@@ -46,7 +46,7 @@ def snapshot(model):
 
 
 def resume(model, state):
-    for each, saved in zip((model.body, *model.optimizers, *model.schedulers), state):
+    for each, saved in zip((model.body, *model.optimizers, *model.schedulers), state, strict=True):
         each.load_state_dict(saved)
 
 

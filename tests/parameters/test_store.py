@@ -205,7 +205,7 @@ def test_callers_that_share_a_head_get_their_solo_results(client, rng):
     head = client.put("head", normal(rng, (700, 400), scale=0.1))
     calls = [(normal(rng, (rows, 400)), head, rng.integers(700, size=rows)) for rows in (1, 2, 3, 2)]
     futures = [client.futures.linear_cross_entropy(*call) for call in calls]
-    for call, future in zip(calls, futures):
+    for call, future in zip(calls, futures, strict=True):
         together, alone = future.result(), client.linear_cross_entropy(*call)
         assert_close(together.loss, alone.loss)
         assert_close(together.grad, alone.grad)

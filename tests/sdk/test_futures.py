@@ -35,7 +35,7 @@ def test_the_arrays_may_be_used_again_as_soon_as_the_call_returns(client, shape)
     for logits[...], target[...] in problems:
         futures.append(client.futures.cross_entropy(logits, target))
         target[...], logits[...] = -1, np.nan
-    for future, each in zip(futures, problems):
+    for future, each in zip(futures, problems, strict=True):
         assert_solves(future.result(), *each)
 
 

@@ -19,8 +19,10 @@ def test_calls_of_different_callers_share_a_batch(gated):
     with contextlib.ExitStack() as stack:
         clients = [stack.enter_context(connect(gated.address)) for _ in problems]
         with gated.busy():
-            futures = [gated.queue(client.futures.cross_entropy, *each) for client, each in zip(clients, problems)]
-        for future, each in zip(futures, problems):
+            futures = [
+                gated.queue(client.futures.cross_entropy, *each) for client, each in zip(clients, problems, strict=True)
+            ]
+        for future, each in zip(futures, problems, strict=True):
             assert_solves(future.result(), *each)
     assert gated.batches() == [[2, 3, 4]]
 
@@ -38,7 +40,7 @@ def test_calls_of_different_callers_share_a_batch(gated):
 def test_a_result_is_the_same_bits_in_a_batch_as_alone(gated, gated_client, rng, shape, dtype):
     options = [{}, {"reduction": "sum", "grad_output": 0.3}, {"grad_output": -2}, {"denominator": 7}]
     calls = []
-    for rows, each in zip([1, 7, 18, 33], options):
+    for rows, each in zip([1, 7, 18, 33], options, strict=True):
         logits = (5 * rng.standard_normal((rows, *shape))).astype(dtype)
         target = rng.integers(shape[0], size=(rows, *shape[1:]))
         calls.append({"logits": logits, "target": target, "outputs": ["lse", "entropy"], **each})
@@ -46,7 +48,7 @@ def test_a_result_is_the_same_bits_in_a_batch_as_alone(gated, gated_client, rng,
         futures = [gated.queue(gated_client.futures.cross_entropy, **call) for call in calls]
     batched = [future.result() for future in futures]
     assert list(map(len, gated.batches())) == [4]
-    for call, out in zip(calls, batched):
+    for call, out in zip(calls, batched, strict=True):
         assert_identical(out, gated_client.cross_entropy(**call))
 
 
@@ -55,7 +57,7 @@ def test_calls_that_cannot_be_joined_keep_their_own_options(gated, gated_client)
     options = [{}, {"label_smoothing": 0.1}, {"ignore_index": 1}, {"weight": [1, 2, 3, 4]}, {"weight": [4, 3, 2, 1]}]
     with gated.busy():
         futures = [gated.queue(gated_client.futures.cross_entropy, logits, target, **each) for each in options]
-    for future, each in zip(futures, options):
+    for future, each in zip(futures, options, strict=True):
         assert_identical(future.result(), gated_client.cross_entropy(logits, target, **each))
 
 
@@ -70,7 +72,7 @@ def test_a_bad_label_shape_or_nan_leaves_the_rest_of_its_batch_alone(gated, gate
     assert isinstance(shape.exception(), InvalidArgument)
     assert np.isnan(nan.result().loss)
     assert gated.batches() == [[4] * 8]
-    for future, each in zip(futures[:3] + futures[6:], good):
+    for future, each in zip(futures[:3] + futures[6:], good, strict=True):
         assert_identical(future.result(), gated_client.cross_entropy(*each))
 
 

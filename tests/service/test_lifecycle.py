@@ -75,7 +75,7 @@ def test_a_signal_lets_the_calls_in_flight_finish_and_exits_with_0(unix, number)
             server.process.send_signal(number)
             assert next(states).status == NOT_SERVING
             assert http_get(server.metrics_address, "/readyz")[0] == 503
-        for future, each in zip(futures, problems):
+        for future, each in zip(futures, problems, strict=True):
             assert_solves(future.result(), *each)
         assert server.exit_status() == 0
         assert "Traceback" not in server.log()

@@ -57,7 +57,7 @@ def test_batches_are_measured_in_requests_and_rows(gated, gated_client):
         for rows in 20, 30:
             gated.queue(gated_client.futures.cross_entropy, *problem(rows, 10))
     gated.wait_until_idle()
-    assert [gated.metric(f"lossd_{name}") - old for name, old in zip(names, before)] == [2, 3, 51, 3]
+    assert [gated.metric(f"lossd_{name}") - old for name, old in zip(names, before, strict=True)] == [2, 3, 51, 3]
 
 
 @pytest.mark.parametrize("phase", ["request", "queue", "compute"])
@@ -70,7 +70,7 @@ def test_time_buckets_rise_from_50_microseconds(gated, gated_client, phase):
         for sample in family.samples
         if sample.name == f"lossd_{phase}_seconds_bucket" and sample.labels["op"] == "cross_entropy"
     ]
-    bounds, counts = map(list, zip(*buckets))
+    bounds, counts = map(list, zip(*buckets, strict=True))
     assert (bounds[0], bounds[-1]) == (50e-6, float("inf"))
     assert (bounds, counts) == (sorted(set(bounds)), sorted(counts))
     assert 0 < gated.metric(f"lossd_{phase}_seconds_sum", op="cross_entropy") < float("inf")

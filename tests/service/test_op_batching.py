@@ -49,11 +49,11 @@ def check_batched(gated, method, op, requests):
         with gated.busy():
             futures = [
                 gated.queue(getattr(client.futures, method), op, *arguments, **keywords)
-                for client, (arguments, keywords) in zip(clients, requests)
+                for client, (arguments, keywords) in zip(clients, requests, strict=True)
             ]
         batched = [future.result() for future in futures]
         assert len(gated.batches()[0]) == len(requests)
-        for out, (arguments, keywords) in zip(batched, requests):
+        for out, (arguments, keywords) in zip(batched, requests, strict=True):
             assert_identical(out, getattr(clients[0], method)(op, *arguments, **keywords))
 
 

@@ -33,7 +33,7 @@ def test_under_every_kind_of_wear_answers_are_right_and_resources_level_off(unix
         """Ten times what the server can hold, of which some calls are cancelled and some have no time."""
         with connect(server.address) as first, connect(server.address) as second:
             calls = []
-            for number, (each, answer) in enumerate(repeats * list(zip(problems, answers))):
+            for number, (each, answer) in enumerate(repeats * list(zip(problems, answers, strict=True))):
                 client, hasty = first if number % 3 else second, number % 7 == 0
                 future = client.futures.cross_entropy(*each, timeout=0.001 if hasty else 60)
                 if number % 11 or not future.cancel():
@@ -50,7 +50,7 @@ def test_under_every_kind_of_wear_answers_are_right_and_resources_level_off(unix
             for _ in range(4):
                 with connect(server.address) as client:
                     futures = [client.futures.cross_entropy(*each) for each in problems]
-                    for future, answer in zip(futures[:5], answers):  # and the rest are abandoned
+                    for future, answer in zip(futures[:5], answers, strict=True):  # and the rest are abandoned
                         assert_identical(future.result(), answer)
             assert doomed.stdout.readline()
         server.wait_until_idle()
@@ -59,7 +59,7 @@ def test_under_every_kind_of_wear_answers_are_right_and_resources_level_off(unix
     with Server("--memory-limit", MEMORY_LIMIT, "--connection-seconds", 0.5, unix=unix) as server:
         with connect(server.address) as client:
             answers = [client.cross_entropy(*each) for each in problems]
-        for answer, each in zip(answers, problems):
+        for answer, each in zip(answers, problems, strict=True):
             assert_solves(answer, *each)
         process = psutil.Process(server.process.pid)
         wear()

@@ -12,7 +12,7 @@ LOGITS, TARGET = problem(*SMALL)
 
 def results(frame, chunks=b""):
     specs = pb.ReplyHeader.FromString(frame.header).results
-    return Results({spec.name: array_of(spec, data or chunks) for spec, data in zip(specs, frame.data)})
+    return Results({spec.name: array_of(spec, data or chunks) for spec, data in zip(specs, frame.data, strict=True)})
 
 
 def chunked_frame(call_id, **fields):

@@ -82,7 +82,7 @@ def check_op(client, rng, op, *, outputs=(), factors=None, **arguments):
     grads = client.backward(op, upstream, gradients=leaves, **arguments)
     wanted = torch.autograd.grad(expected["output"], list(leaves.values()), _as_torch(upstream))
     assert set(grads) == set(leaves)
-    for name, gradient in zip(leaves, wanted):
+    for name, gradient in zip(leaves, wanted, strict=True):
         given = grads[name]
         if name == "weight" and arguments.get("sparse"):
             assert (np.diff(given.indices) > 0).all()

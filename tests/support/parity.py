@@ -24,7 +24,7 @@ def check_parity(client, name, *arguments, **options):
     """The same type as PyTorch's, and the values and gradients that PyTorch has in float64, rounded."""
     ours, theirs = both(name, client)
     wide = functools.partial(_each_float, lambda x: x.detach().double().requires_grad_(x.requires_grad))
-    exact_arguments, exact_options = wide(arguments), dict(zip(options, wide(options.values())))
+    exact_arguments, exact_options = wide(arguments), dict(zip(options, wide(options.values()), strict=True))
     expected, output = theirs(*exact_arguments, **exact_options), ours(*arguments, **options)
     assert output.dtype == theirs(*arguments, **options).dtype
     assert_close(output, expected.to(output.dtype), equal_nan=True)

@@ -74,7 +74,7 @@ class Model:
                 for rank in ranks:
                     (self.loss(*batch(step, part, rank)) / len(ranks)).backward()
             norms.append(float(self.clip(1.0)))
-            for optimizer, scheduler in zip(self.optimizers, self.schedulers):
+            for optimizer, scheduler in zip(self.optimizers, self.schedulers, strict=True):
                 optimizer.step()
                 optimizer.zero_grad()
                 scheduler.step()
