@@ -4,13 +4,15 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import BFLOAT16, Array
+
+PART_BYTES = 8 * 1024**2  # of `copy_in_order`. A message follows each, so smaller ones cost more than they gain
 
 _DLPACK_CPU = 1
 _BYTES_FOR_A_THREAD = 4 * 1024**2
@@ -80,6 +82,15 @@ def copy_into(memory: Array, source: Array, others_wait: Callable[[], bool]) -> 
     for thread in threads:
         thread.join()
     return copy
+
+
+def copy_in_order(memory: Array, source: Array) -> Iterator[int]:
+    """As `copy_into`, a part at a time from the start. Yields the bytes that are done."""
+    copy: Array = np.ndarray(source.shape, source.dtype.newbyteorder("="), memory)
+    step = max(1, len(source) * PART_BYTES // source.nbytes)
+    for start in range(0, len(source), step):
+        copy[start : start + step] = source[start : start + step]
+        yield copy[: start + step].nbytes
 
 
 def _copy_in_turns(target: Array, source: Array, others_wait: Callable[[], bool]) -> None:

@@ -23,6 +23,7 @@ class SharedMemory:
 
     def __init__(self):
         self.token, self.regions, self.result_sizes = str(next(TOKENS)).encode(), {}, {}
+        self.streamed_inputs = {}
 
     def take(self, nbytes, *, for_result):
         region = Mock(id=len(self.regions) + 1, reusable=True, memory=np.zeros(nbytes, np.uint8))
@@ -31,6 +32,9 @@ class SharedMemory:
 
     def remember_result_sizes(self, header, sizes):
         self.result_sizes[header] = sizes
+
+    def remember_streamed_input(self, header, place):
+        self.streamed_inputs[header] = place
 
 
 @pytest.fixture
@@ -148,3 +152,16 @@ def test_a_cancelled_call_spoils_its_regions_and_ignores_a_late_reply():
     call.stream.cancel.assert_called_once_with(1)
     assert ([type(each) for each in call.outcomes], shared.regions[1].reusable) == ([Cancelled], False)
     shared.regions[1].hold_result.assert_not_called()
+
+
+def test_a_call_leaves_before_its_streamed_input_is_copied_and_says_so_again_when_it_is_sent_again():
+    shared, array = SharedMemory(), np.arange(3 * 2**20, dtype=np.int64)
+    first = Call(array, shared)
+    assert "is_filling" not in first.sent()[0]
+    first.answer(header=header_of(SMALL), data=[SMALL.tobytes()], streamed_input=0)
+    call = Call(array, shared)
+    assert call.sent()[0]["is_filling"]
+    call.answer(room=[LARGE_BYTES])
+    sent = [(name, *arguments) if name == "fill" else name for name, arguments, _ in call.stream.method_calls]
+    assert sent == ["send", *[("fill", 1, part * 2**23) for part in (1, 2, 3)], "send", ("fill", 2, array.nbytes)]
+    assert (shared.regions[2].memory.view(np.int64) == array).all()

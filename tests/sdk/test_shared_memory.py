@@ -9,7 +9,7 @@ from support.gates import on_unix
 from support.problems import LARGE, SMALL, assert_identical, assert_solves, assert_works, problem
 from support.servers import eventually, running_python
 
-from lossd.client import DeadlineExceeded
+from lossd.client import DeadlineExceeded, InvalidArgument
 
 pytestmark = on_unix
 
@@ -136,3 +136,16 @@ def test_the_regions_of_a_killed_client_are_freed_even_if_its_child_lives(gated)
         process.kill()
         eventually(lambda: regions(gated) == 0)
         eventually(lambda: not mapped_regions(gated.process.pid))
+
+
+@pytest.mark.parametrize("layout", [np.asarray, np.asfortranarray, lambda array: array.astype(">f4")])
+def test_a_call_that_starts_during_its_copy_gives_what_the_first_did(gated_client, layout):
+    rng = np.random.default_rng(0)
+    logits, target = rng.standard_normal((701, 10007), np.float32), rng.integers(10007, size=701)
+    expected = {name: each.copy() for name, each in gated_client.cross_entropy(layout(logits), target).items()}
+    for _ in range(3):
+        gated_client.cross_entropy(layout(-logits), target)  # which leaves other values in the region
+        out = gated_client.cross_entropy(layout(logits), target)
+        assert all((out[name] == expected[name]).all() for name in expected)
+    with pytest.raises(InvalidArgument, match="target"):
+        gated_client.cross_entropy(layout(logits), target + 10007)

@@ -1,6 +1,7 @@
 """One call with tensors: send it, send it again if the server asks or goes, and collect the results."""
 
 import copy
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -63,6 +64,7 @@ class Exchange:
         self._state: _Unsent | _Sent | _Done = _UNSENT
         self._payload = Payload(connection, header, timeout)
         self._reply: Outcome | list[int] | None = None  # until it is whole. A list asks for result regions
+        self._filled = 0  # bytes of the streamed input
         self._compact: tuple[Slot, ...] = ()
         self._retries: Retries | None = None  # from the first failure on
 
@@ -71,6 +73,17 @@ class Exchange:
         self._payload.stage(arrays, copy=copy)
         self._connection.watch(self)
         self._send()
+        for filled in self._payload.filling or ():
+            with self._lock:
+                if "is_filling" not in self._payload.fields:  # it is done, or has left shared memory
+                    break
+                self._filled = filled
+                self._report_filling()
+            os.sched_yield()  # or the thread that sends that may wait for the copy's core
+
+    def _report_filling(self) -> None:
+        if isinstance(state := self._state, _Sent):
+            state.stream.fill(state.call_id, self._filled)
 
     def _send(self) -> None:
         failure: LossdError | None = None
@@ -85,6 +98,8 @@ class Exchange:
                     stream = self._connection.stream(large=bool(chunked))
                     self._state = _Sent(stream, call_id)
                     if not (failure := stream.send(self, frame, chunked)):
+                        if self._filled and "is_filling" in frame:
+                            self._report_filling()
                         return
             except LossdError as error:
                 failure = error
@@ -112,6 +127,8 @@ class Exchange:
                 results[slot.name] = self._payload.large_result(slot, region_id)
                 if not region_id:
                     awaited.append(results[slot.name])
+        if frame.HasField("streamed_input"):
+            self._payload.note_streamed_input(frame.streamed_input)
         self._reply = Results(results)
         return awaited
 

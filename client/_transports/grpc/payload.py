@@ -1,6 +1,8 @@
 """Where a call's tensors lie: small ones in the frame, large ones in shared regions or else in chunks."""
 
-from lossd.client._arrays import copy_into, little_endian_bytes
+from collections.abc import Iterator
+
+from lossd.client._arrays import PART_BYTES, copy_in_order, copy_into, little_endian_bytes
 from lossd.protos.errors import TooLarge
 from lossd.protos.framing import LARGE_BYTES, Fields
 from lossd.protos.tensors import Array, Slot
@@ -20,6 +22,7 @@ class Payload:
         self._session: SharedMemorySession | None = None  # the one that the frame names
         self._regions: dict[int, tuple[Array, Region]] = {}
         self._originals: list[Array] = []  # the inputs in regions, if the caller keeps them unchanged
+        self.filling: Iterator[int] | None = None  # copies the streamed input, and yields the bytes done so far
 
     def stage(self, arrays: list[Array], *, copy: bool) -> None:
         nbytes = sum([array.nbytes for array in arrays])
@@ -28,21 +31,31 @@ class Payload:
             self._session, self.fields["session"] = session, session.token
         self.fields["data"] = [little_endian_bytes(each) if each.nbytes < LARGE_BYTES else b"" for each in arrays]
         if nbytes >= LARGE_BYTES:
-            regions = [self._stage_large(each, copy) if each.nbytes >= LARGE_BYTES else 0 for each in arrays]
+            streamed = session.streamed_inputs.get(self._header) if session and not copy else None
+            regions = [
+                self._stage_large(each, copy, place == streamed) if each.nbytes >= LARGE_BYTES else 0
+                for place, each in enumerate(arrays)
+            ]
             if self._regions:
                 self.fields["regions"] = regions
                 self._originals = [] if copy else [each for each in arrays if each.nbytes >= LARGE_BYTES]
         if session and (sizes := session.result_sizes.get(self._header)):
             self._offer_result_regions(sizes)
 
-    def _stage_large(self, array: Array, copy: bool) -> int:
+    def _stage_large(self, array: Array, copy: bool, is_streamed: bool) -> int:
         """Returns its region's id, or 0 if it goes in chunks."""
         is_busy = self._connection.is_busy
-        if region_id := self._take_region(array.nbytes, for_result=False):
-            copy_into(self._regions[region_id][0], array, is_busy)
-        else:
+        if not (region_id := self._take_region(array.nbytes, for_result=False)):
             self.chunked.append(copy_into(self._allocate(array.nbytes), array, is_busy) if copy else array)
+        elif is_streamed and array.nbytes >= 2 * PART_BYTES:
+            self.filling, self.fields["is_filling"] = copy_in_order(self._regions[region_id][0], array), True
+        else:
+            copy_into(self._regions[region_id][0], array, is_busy)
         return region_id
+
+    def note_streamed_input(self, place: int) -> None:
+        if self._session:
+            self._session.remember_streamed_input(self._header, place)
 
     def add_result_regions(self, sizes: list[int]) -> None:
         """Those that the server has asked for."""

@@ -7,6 +7,7 @@ import socket
 import threading
 import weakref
 from pathlib import Path
+from typing import Any
 
 from lossd.client._concurrency.forks import Hook, at_fork
 from lossd.client._concurrency.timers import later
@@ -99,6 +100,12 @@ def _drop(connection: socket.socket, region: int) -> None:
         connection.send(sharing.COMMAND.pack(sharing.DROP, region))
 
 
+def _remember(memory: dict[bytes, Any], header: bytes, value: object) -> None:
+    if len(memory) >= _MOST_HEADERS:
+        memory.clear()
+    memory[header] = value
+
+
 class SharedMemorySession:
     """The regions of one connection to a server's private socket. Raises OSError if there is none."""
 
@@ -110,11 +117,13 @@ class SharedMemorySession:
         self.is_open, self._disconnect = connection.is_open, connection.close
         # The result regions that the server has asked for with each header. To offer them unasked saves a round trip.
         self.result_sizes: dict[bytes, list[int]] = {}
+        self.streamed_inputs: dict[bytes, int] = {}  # which it can start on while the region is being filled
 
     def remember_result_sizes(self, header: bytes, sizes: list[int]) -> None:
-        if len(self.result_sizes) >= _MOST_HEADERS:
-            self.result_sizes.clear()
-        self.result_sizes[header] = sizes
+        _remember(self.result_sizes, header, sizes)
+
+    def remember_streamed_input(self, header: bytes, place: int) -> None:
+        _remember(self.streamed_inputs, header, place)
 
     def close(self) -> None:
         self._disconnect()

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import grpc
 
@@ -27,6 +27,10 @@ _POLL_SECONDS = 0.05
 # A message costs several times what a small call does, so while the server has others to work on, a call waits
 # this long for each of them in case more follow. A call that is alone never waits.
 _LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 10e-6, 300e-6
+
+
+# A frame with its chunked tensors, the progress of a call's region, or the id of a call to cancel.
+_Outgoing: TypeAlias = tuple[framing.Fields, list[Array]] | pb.Filled | int
 
 
 class Receiver(Protocol):
@@ -52,8 +56,7 @@ class Stream:
         self._calls: dict[int, Receiver] = {}
         self._assemblies: dict[int, framing.Assembly] = {}
         self._failure: LossdError | None = None
-        # A frame with its chunked tensors, or the id of a call to cancel.
-        self._outgoing: queue.SimpleQueue[tuple[framing.Fields, list[Array]] | int] = queue.SimpleQueue()
+        self._outgoing: queue.SimpleQueue[_Outgoing] = queue.SimpleQueue()
         open_stream: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
         rpc = OpenRpc(self._retire_if_idle)
         try:
@@ -81,6 +84,9 @@ class Stream:
                 self._outgoing.put((frame, chunked))
             return self._failure
 
+    def fill(self, call_id: int, nbytes: int) -> None:
+        self._outgoing.put(pb.Filled(id=call_id, bytes=nbytes))
+
     def cancel(self, call_id: int) -> None:
         if self._calls.pop(call_id, None):
             self._assemblies.pop(call_id, None)
@@ -89,32 +95,36 @@ class Stream:
     def _messages(self) -> Iterator[bytes]:
         """Runs on a thread of gRPC's. Whatever queued during the last write leaves in the next."""
         outbox = framing.Outbox(pb.StreamRequest)
+        filled: list[pb.Filled] = []
         while outbox or not self._is_over():
             cancels: list[int] = []
             with contextlib.suppress(queue.Empty):
                 if not outbox:
-                    self._unpack(self._outgoing.get(timeout=self._patience()), outbox, cancels)
+                    self._unpack(self._outgoing.get(timeout=self._patience()), outbox, cancels, filled)
                     if len(self._calls) > 1:
                         time.sleep(min(len(self._calls) * _LINGER_SECONDS, _LONGEST_LINGER_SECONDS))
                 for _ in range(self._outgoing.qsize()):
-                    self._unpack(self._outgoing.get(), outbox, cancels)
+                    self._unpack(self._outgoing.get(), outbox, cancels, filled)
             if cancels:
                 yield pb.StreamRequest(cancels=cancels).SerializeToString()
             if outbox:
                 yield outbox.take()[0]
+            if filled and not outbox:  # which may hold their calls' frames
+                yield pb.StreamRequest(filled=filled).SerializeToString()
+                filled.clear()
 
     def _patience(self) -> float:
         return max(self._retires - time.monotonic(), _POLL_SECONDS)
 
     @staticmethod
     def _unpack(
-        item: tuple[framing.Fields, list[Array]] | int,
-        outbox: framing.Outbox[pb.StreamRequest],
-        cancels: list[int],
+        item: _Outgoing, outbox: framing.Outbox[pb.StreamRequest], cancels: list[int], filled: list[pb.Filled]
     ) -> None:
         if isinstance(item, int):
             outbox.discard(item)
             cancels.append(item)
+        elif isinstance(item, pb.Filled):
+            filled.append(item)
         else:
             outbox.add(*item)
 
