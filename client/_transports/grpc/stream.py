@@ -25,8 +25,8 @@ _METHOD = "/lossd.v1.LossService/Stream"
 _LIFETIME_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 # A message costs several times what a small call does, so while the server has others to work on, a call waits
-# this long for each of them in case more follow. A call that is alone never waits.
-_LINGER_SECONDS, _LONGEST_LINGER_SECONDS = 10e-6, 300e-6
+# this long in case more follow. A call that is alone never waits.
+_LINGER_SECONDS = 10e-6
 
 
 # A frame with its chunked tensors, the progress of a call's region, or the id of a call to cancel.
@@ -102,7 +102,7 @@ class Stream:
                 if not outbox:
                     self._unpack(self._outgoing.get(timeout=self._patience()), outbox, cancels, filled)
                     if len(self._calls) > 1:
-                        time.sleep(min(len(self._calls) * _LINGER_SECONDS, _LONGEST_LINGER_SECONDS))
+                        time.sleep(_LINGER_SECONDS)
                 for _ in range(self._outgoing.qsize()):
                     self._unpack(self._outgoing.get(), outbox, cancels, filled)
             if cancels:
