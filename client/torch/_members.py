@@ -121,11 +121,12 @@ class Members:
             self._check_steps(self.steps().values(), "this optimizer")
 
     @eager
-    def step(self, scale: float, if_in_doubt: Callable[[], bool]) -> None:
+    def step(self, scale: float, seconds_spent: float, if_in_doubt: Callable[[], bool]) -> None:
         """If it raises, the next forward pass with one of the parameters calls `if_in_doubt` first."""
         try:
             if rules := {member.parameter.handle: member.rule(scale) for member in self._members}:
-                self._client().step(rules, restart=self._restart)
+                client = self._client()
+                client.step(rules, restart=self._restart, timeout=max(0, client._session.seconds(None) - seconds_spent))
         except BaseException:
             for parameter in self:
                 parameter.settle = if_in_doubt

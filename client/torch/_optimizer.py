@@ -1,6 +1,7 @@
 """One optimizer for local and remote parameters."""
 
 import contextlib
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
@@ -58,6 +59,7 @@ class _OpenStep(NamedTuple):
     """A step whose remote half has no answer yet, and what its local half needs."""
 
     scale: float
+    steps: dict[str, int]  # before it
     gradients: list[tuple[Tensor, int]]  # each with its count of changes in place
 
 
@@ -168,16 +170,17 @@ class Optimizer(UnscalingOptimizer):
         self._follow()
         self._members.check_steps()
         # A signal's handler may save a checkpoint, so it runs between two attempts rather than in the middle of one.
-        if not self._attempt(scale, breaking_off()):
-            self._attempt(scale, contextlib.nullcontext())
+        started = time.monotonic()
+        while not self._attempt(scale, time.monotonic() - started):
+            continue
 
-    def _attempt(self, scale: float, waiting: contextlib.AbstractContextManager[None]) -> bool:
+    def _attempt(self, scale: float, seconds_spent: float) -> bool:
         """Tells whether the step was taken, which only BrokenOff can prevent without an error."""
         with uninterrupted(WRITE_GRACE_SECONDS):
-            self._open_step = step = _OpenStep(scale, self._local_gradients())
+            self._open_step = step = _OpenStep(scale, self._members.steps(), self._local_gradients())
             try:
-                with waiting:
-                    self._members.step(scale, if_in_doubt=self._settle)
+                with breaking_off():
+                    self._members.step(scale, seconds_spent, if_in_doubt=self._settle)
             except BrokenOff:
                 return self._settle()
             except BaseException as error:
@@ -205,7 +208,10 @@ class Optimizer(UnscalingOptimizer):
         if (step := self._open_step) is None:
             return False
         with uninterrupted(WRITE_GRACE_SECONDS):
-            is_taken, self._open_step = self._members.settle(), None
+            is_taken = self._members.settle()
+            if self._open_step is not step:  # a signal's handler has settled it meanwhile
+                return is_taken or self._members.steps() != step.steps
+            self._open_step = None
             if is_taken:
                 before, now = (
                     [(id(grad), n) for grad, n in each] for each in (step.gradients, self._local_gradients())

@@ -156,10 +156,12 @@ def test_the_local_state_can_be_saved_while_the_server_is_silent(client, proxy, 
 
 
 @contextlib.contextmanager
-def alarm(seconds, handler):
-    """Twice, which cuts a write's grace short."""
+def alarms(handler, *seconds):
+    """Each goes off twice, which cuts a write's grace short."""
     before = signal.signal(signal.SIGUSR1, lambda *_: handler())
-    timers = [threading.Timer(seconds + delay, os.kill, [os.getpid(), signal.SIGUSR1]) for delay in (0, 0.05)]
+    timers = [
+        threading.Timer(each + delay, os.kill, [os.getpid(), signal.SIGUSR1]) for each in seconds for delay in (0, 0.05)
+    ]
     try:
         for timer in timers:
             timer.start()
@@ -178,12 +180,13 @@ def test_a_handler_sees_both_halves_of_a_step_or_neither_and_the_step_is_taken_o
         reading.enter_context(slow_get(client, "table"))  # for which the step waits
 
         def handler():
-            reading.close()
+            if len(seen) == 2:
+                reading.close()
             seen.append((local.item(), client.get("table")[0, 0], optimizer.state_dict()["steps"]["table"]))
 
-        with alarm(0.3, handler):
+        with alarms(handler, 0.3, 1.3):
             optimizer.step()
-    assert seen == [(0, 0, 0)] * 2
+    assert seen == [(0, 0, 0)] * 4
     assert (local.item(), client.get("table")[0, 0], table.handle.steps) == (-1, -1, 1)
 
 
@@ -222,3 +225,16 @@ def test_a_replacement_that_timed_out_either_returns_or_never_happens(client, ca
         assert client.attach("table").steps == expected
         outcomes.add(expected)
     assert len(outcomes) == 2
+
+
+def test_a_handler_that_settles_a_step_while_the_optimizer_does_leaves_it_taken_once(client, proxy, run):
+    with connect(proxy.address, run=run, timeout=2) as lossy:
+        table, local, optimizer = one_number_each(lossy)
+        (remote.embedding(torch.tensor(0), table) + local).backward()
+        with unanswered(proxy, client):
+            optimizer.step()
+        with contextlib.ExitStack() as outage:
+            outage.enter_context(proxy.losing_replies())
+            with alarms(lambda: (outage.close(), optimizer.state_dict()), 0.3):
+                optimizer.step()
+        assert local.item() == table.get().item() == -1
