@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import Conflict, DeadlineExceeded, LossdError, NotFound
+from lossd.protos.errors import Conflict, DeadlineExceeded, LossdError, NotFound, Overloaded
 
 from ._checks import checked_name, checked_seconds
 from ._concurrency.signals import sleep, uninterrupted
@@ -76,10 +76,12 @@ class Session:
         with uninterrupted():
             try:
                 infos = send()
-            except DeadlineExceeded:
+            except (DeadlineExceeded, Overloaded):  # the latter is also raised only once the time is up
                 if not (infos := self._withdraw(call)):
                     raise
-            except (KeyboardInterrupt, SystemExit):
+            except LossdError:
+                raise
+            except BaseException:
                 infos = self._withdraw(call)
                 raise
             finally:
@@ -89,8 +91,10 @@ class Session:
 
     def _withdraw(self, call: int) -> Infos:
         """Returns its answer if it is too late for that."""
+        request, seconds = messages.SettleRequest(id=call), _SETTLE_SECONDS
         with contextlib.suppress(LossdError):
-            while (reply := self.ask("Settle", messages.SettleRequest(id=call), _SETTLE_SECONDS)).is_under_way:
+            while (reply := self.ask("Settle", request, seconds)).is_under_way:
+                seconds = max(seconds, self._timeout)
                 sleep(_POLL_SECONDS)
             return list(reply.parameters)
         return ()

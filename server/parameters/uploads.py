@@ -147,9 +147,10 @@ def _check(request: messages.PutRequest) -> Slot:
 
 async def _take_over(store: Store, parameter: Parameter, upload: int) -> None:
     async def shut_out() -> None:
-        await end_round(store.storage, [parameter])
-        parameter.incarnation, parameter.lineage = secrets.randbits(64), secrets.randbits(64)
-        parameter.upload, parameter.last_round = upload, Round(-1)
+        with store.commits.committing(upload, [parameter]):
+            await end_round(store.storage, [parameter])
+            parameter.incarnation, parameter.lineage = secrets.randbits(64), secrets.randbits(64)
+            parameter.upload, parameter.last_round = upload, Round(-1)
 
     with await holding(exclusive=[parameter.grad_lock]):
         await to_the_end(shut_out())

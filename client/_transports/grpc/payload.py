@@ -97,6 +97,7 @@ class Payload:
 
     def release(self) -> None:
         self.fields, self.chunked, self._regions, self._originals = {}, [], {}, []
+        self.filling = None
 
     def _take_region(self, nbytes: int, *, for_result: bool) -> int:
         taken = self._session.take(nbytes, for_result=for_result) if self._session else None
