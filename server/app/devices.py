@@ -55,7 +55,7 @@ def _open_chosen(settings: Settings, metrics: Metrics, on_lost: Callable[[Device
             _log.info("--device auto chose the CPU, because %s", error)
     from lossd.server.kernels.cpu import CpuBackend
 
-    return Device(CpuBackend(settings.threads))
+    return Device(CpuBackend(settings.threads, serves_others=settings.owns_process))
 
 
 def _open_gpu(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:

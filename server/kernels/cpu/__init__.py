@@ -14,13 +14,14 @@ class CpuBackend:
     name = "cpu"
     xp: ModuleType = np
     slice_bytes = 2 * 1024**2
-    inline_bytes = 1024**2
     fewest_channels_last = 16.0  # a vector
     slice_flops = 2**32
     tile_elements, tile_rows = 256 * 1024, 256
     factor_type = staticmethod(arithmetic_type)
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, *, serves_others: bool = True) -> None:
+        """Unless its thread `serves_others` meanwhile, a caller gains nothing by handing a single slice on."""
+        self.inline_bytes = self.slice_bytes // 2 if serves_others else self.slice_bytes
         self.workers = self.units = workers
         self._one_thread = blas.one_thread()
         from . import depthwise, gather, optimize, rectify, softmax, tiled_softmax
