@@ -218,7 +218,7 @@ def _result_of(task: concurrent.futures.Future[Result]) -> Result:
 def _report(progress: Progress, done: int, total: int) -> None:
     try:
         progress(done, total)
-    except Exception as error:
+    except BaseException as error:
         raise _FromProgress(error) from None
 
 

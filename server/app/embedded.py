@@ -3,9 +3,12 @@
 import asyncio
 import atexit
 import contextlib
+import functools
+import queue
 import selectors
 import threading
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from typing import Any
 
 from lossd.server.engine.engine import Engine
@@ -15,6 +18,8 @@ from lossd.server.telemetry.metrics import Metrics
 from .devices import open_device
 from .settings import Settings
 from .starting import start_engine
+
+_HELPER_THREADS = 8  # for files, copies and callers' progress callbacks
 
 
 class _Selector(selectors.DefaultSelector):
@@ -30,6 +35,39 @@ class _Selector(selectors.DefaultSelector):
             self._lock.acquire()
 
 
+class _DaemonExecutor(Executor):
+    """ThreadPoolExecutor refuses work once the main thread has ended, when a program may still save its parameters."""
+
+    def __init__(self) -> None:
+        self._work: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._serve, name="lossd-helper", daemon=True) for _ in range(_HELPER_THREADS)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        self._work.put((future, functools.partial(function, *arguments, **options)))
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        for _ in self._threads:
+            self._work.put(None)
+        for thread in self._threads if wait else ():
+            thread.join(timeout=1)  # one may be in a caller's callback, which waits for this
+
+    def _serve(self) -> None:
+        while work := self._work.get():
+            future, call = work
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call())
+                except BaseException as error:
+                    future.set_exception(error)
+            del work, future, call  # an idle thread must not keep their arrays
+
+
 class BorrowableLoop(asyncio.SelectorEventLoop):
     """Inside `with loop:` any thread may do what is otherwise for the loop's alone, but for awaiting.
 
@@ -41,6 +79,7 @@ class BorrowableLoop(asyncio.SelectorEventLoop):
         self._lock, self._has_news = threading.Lock(), False
         super().__init__(_Selector(self._lock))
         self.set_debug(False)  # which would insist on one thread
+        self._helpers = _DaemonExecutor()
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -54,6 +93,13 @@ class BorrowableLoop(asyncio.SelectorEventLoop):
     def run_forever(self) -> None:
         with self._lock:
             super().run_forever()
+
+    def run_in_executor(self, executor: Any, *call: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+        return super().run_in_executor(executor or self._helpers, *call)
+
+    def close(self) -> None:
+        self._helpers.shutdown()
+        super().close()
 
     def call_soon(self, *arguments: Any, **options: Any) -> asyncio.Handle:  # type: ignore[override]
         self._has_news = True

@@ -69,6 +69,8 @@ class Engine:
         self.parameters.close()
         self.scheduler.close()
         self.memory.close()
+        self.store.own.clear()
+        self.store.common.clear()
 
     def new_call(self, timeout: float | None, on_answer: Callable[[Call], None], quota: CallerQuota) -> Call:
         return Call(self._resources, quota, timeout, on_answer)

@@ -8,6 +8,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.numpy import save_file
@@ -36,7 +37,9 @@ def client():
 
 
 def engine_threads():
-    return [thread for thread in threading.enumerate() if thread.name in ("lossd-engine", "lossd-compute")]
+    return [
+        thread for thread in threading.enumerate() if thread.name in ("lossd-engine", "lossd-compute", "lossd-helper")
+    ]
 
 
 @pytest.mark.parametrize("shape", [SMALL, LARGE, (3000, 1000)])
@@ -224,3 +227,30 @@ def test_it_leaves_the_process_as_it_found_it(tmp_path):
     """
     assert run_python(script, env={"LOSSD_DEVICE": "cpu"}).endswith("Call connect again in the child. 0.0\n")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_program_can_save_as_it_exits(tmp_path):
+    source = """
+        import atexit, sys
+        from lossd.client import connect
+
+        client = connect("inprocess", state_dir=sys.argv[1])
+        client.put("table", [1.0, 2.0])
+        atexit.register(client.save, "last")
+    """
+    run_python(source, tmp_path)
+    with connect("inprocess", state_dir=tmp_path) as client:
+        assert client.get(client.load("last")["table"]).tolist() == [1, 2]
+
+
+def test_it_outlasts_a_progress_callback_that_exits(client):
+    with pytest.raises(SystemExit):
+        client.put("table", np.ones(2**20), progress=lambda done, total: sys.exit())
+    assert not client.list_parameters()
+
+
+def test_closing_frees_its_parameters(client):
+    client.put("table", Normal(2**25))
+    held = psutil.Process().memory_info().rss
+    client.close()
+    assert psutil.Process().memory_info().rss < held - 2**26
