@@ -76,7 +76,7 @@ class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], Paramet
 
     def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
         self._session = Session(transport, run, timeout)
-        self.address, self.run = transport.address, run
+        self.address, self.run, self.timeout = transport.address, run, self._session.timeout
         self.futures = Futures(self._session)
 
     @classmethod

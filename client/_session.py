@@ -1,6 +1,7 @@
 """What all the calls of one client share."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -26,13 +27,13 @@ _POLL_SECONDS = 0.01
 
 class Session:
     def __init__(self, transport: Transport, run: str, timeout: float) -> None:
-        self.transport, self.run, self._timeout = transport, checked_name("run", run), checked_seconds(timeout)
+        self.transport, self.run, self.timeout = transport, checked_name("run", run), checked_seconds(timeout)
         self.job, self.heartbeat = Job(), Heartbeat(self._send_heartbeat)
         self._declarations: Declarations = {}
 
     def seconds(self, timeout: float | None) -> float:
         """A call's `timeout`, or else the client's."""
-        return self._timeout if timeout is None else checked_seconds(timeout)
+        return self.timeout if timeout is None else checked_seconds(timeout)
 
     def ask(self, method: str, request: Message, timeout: float | None) -> Any:
         return self.transport.ask(method, request, self.seconds(timeout))
@@ -90,12 +91,13 @@ class Session:
         return infos
 
     def _withdraw(self, call: int) -> Infos:
-        """Returns its answer if it is too late for that."""
-        request, seconds = messages.SettleRequest(id=call), _SETTLE_SECONDS
+        """Returns its answer if it is too late for that, for which it waits as long as any call may take."""
+        request, ends = messages.SettleRequest(id=call), time.monotonic() + self.timeout
         with contextlib.suppress(LossdError):
-            while (reply := self.ask("Settle", request, seconds)).is_under_way:
-                seconds = max(seconds, self._timeout)
+            reply = self.ask("Settle", request, _SETTLE_SECONDS)
+            while reply.is_under_way and (left := ends - time.monotonic()) > 0:
                 sleep(_POLL_SECONDS)
+                reply = self.ask("Settle", request, left)
             return list(reply.parameters)
         return ()
 

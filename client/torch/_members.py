@@ -126,7 +126,7 @@ class Members:
         try:
             if rules := {member.parameter.handle: member.rule(scale) for member in self._members}:
                 client = self._client()
-                client.step(rules, restart=self._restart, timeout=max(0, client._session.seconds(None) - seconds_spent))
+                client.step(rules, restart=self._restart, timeout=max(0, client.timeout - seconds_spent))
         except BaseException:
             for parameter in self:
                 parameter.settle = if_in_doubt

@@ -204,11 +204,21 @@ def test_a_write_without_an_answer_cannot_be_stepped_on(gated):
 
 
 def test_a_take_over_whose_caller_leaves_is_finished(gated):
-    with connect(gated.address, run="take over") as client:
+    with connect(gated.address, run="take over", timeout=2) as client:
         add_ones(client, new_table(client))
         with gated.busy(), pytest.raises(DeadlineExceeded):
             new_table(client, exists="take_over", timeout=0.3)
         eventually(lambda: not client.futures.sync(client.attach("table")).exception(), seconds=5)
+
+
+def test_a_take_over_that_has_begun_at_its_deadline_returns(gated):
+    with connect(gated.address, run="late take over") as client:
+        add_ones(client, new_table(client))
+        with gated.busy():
+            put = client.futures.put("table", np.zeros((3, 2)), trainable=True, exists="take_over", timeout=0.5)
+            with pytest.raises(TimeoutError):
+                put.result(timeout=1)
+        assert client.sync(put.result()) == [0]
 
 
 def test_optimizer_state_that_does_not_fit_changes_nothing(gated):

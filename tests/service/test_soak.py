@@ -50,7 +50,7 @@ def test_under_every_kind_of_wear_answers_are_right_and_resources_level_off(unix
             for _ in range(4):
                 with connect(server.address) as client:
                     futures = [client.futures.cross_entropy(*each) for each in problems]
-                    for future, answer in zip(futures[:5], answers, strict=True):  # and the rest are abandoned
+                    for future, answer in zip(futures[:5], answers[:5], strict=True):  # and the rest are abandoned
                         assert_identical(future.result(), answer)
             assert doomed.stdout.readline()
         server.wait_until_idle()
