@@ -68,7 +68,7 @@ def little_endian_bytes(array: Array) -> bytes:
 
 def copy_into(memory: Array, source: Array, others_wait: Callable[[], bool]) -> Array:
     """Store an array in `memory` as the protocol wants it, with several threads if it is large."""
-    copy: Array = np.ndarray(source.shape, source.dtype.newbyteorder("="), memory)
+    copy = _like(source, memory)
     parts = min(_COPY_THREADS, source.nbytes // _BYTES_FOR_A_THREAD)
     if parts < 2:
         copy[...] = source
@@ -86,17 +86,22 @@ def copy_into(memory: Array, source: Array, others_wait: Callable[[], bool]) -> 
 
 def copy_in_order(memory: Array, source: Array) -> Iterator[int]:
     """As `copy_into`, a part at a time from the start. Yields the bytes that are done."""
-    copy: Array = np.ndarray(source.shape, source.dtype.newbyteorder("="), memory)
-    step = max(1, len(source) * PART_BYTES // source.nbytes)
+    return _copy_parts(_like(source, memory), source, PART_BYTES)
+
+
+def _like(source: Array, memory: Array) -> Array:
+    return np.ndarray(source.shape, source.dtype.newbyteorder("="), memory)
+
+
+def _copy_parts(target: Array, source: Array, part_bytes: int) -> Iterator[int]:
+    step = max(1, len(source) * part_bytes // max(1, source.nbytes))
     for start in range(0, len(source), step):
-        copy[start : start + step] = source[start : start + step]
-        yield copy[: start + step].nbytes
+        target[start : start + step] = source[start : start + step]
+        yield target[: start + step].nbytes
 
 
 def _copy_in_turns(target: Array, source: Array, others_wait: Callable[[], bool]) -> None:
     """The copies may take every core, so they give way often while other calls need one."""
-    step = max(1, len(source) * _BYTES_IN_A_TURN // max(1, source.nbytes))
-    for start in range(0, len(source), step):
-        target[start : start + step] = source[start : start + step]
+    for _ in _copy_parts(target, source, _BYTES_IN_A_TURN):
         if others_wait():
             os.sched_yield()
