@@ -1,13 +1,13 @@
 """An engine as the settings describe it."""
 
 import contextlib
-import os
 from pathlib import Path
 
 import platformdirs
 
 from lossd.protos.errors import LossdError
 from lossd.server.engine.engine import Engine
+from lossd.server.kernels.cache import WITHOUT_A_HOME
 from lossd.server.memory.host import HostMemory
 from lossd.server.parameters.checkpoints.state_folder import file_name
 from lossd.server.telemetry.failures import StartupError
@@ -35,4 +35,4 @@ def _default_state_dir(settings: Settings) -> Path:
     try:
         return platformdirs.user_state_path("lossd") / file_name(settings.name or "default")
     except RuntimeError:  # a user without a home folder, as in some containers
-        return Path(os.devnull, "no-home-folder")
+        return WITHOUT_A_HOME

@@ -9,7 +9,7 @@ import platformdirs
 
 _log = logging.getLogger(__name__)
 
-_WITHOUT_A_HOME = Path(os.devnull, "no-home-folder")  # which nobody can write
+WITHOUT_A_HOME = Path(os.devnull, "no-home-folder")  # which nobody can write
 
 
 def cache_folder(name: str = "", *, variable: str = "") -> Path:
@@ -17,7 +17,7 @@ def cache_folder(name: str = "", *, variable: str = "") -> Path:
     try:
         return Path(os.environ.get(variable) or platformdirs.user_cache_path("lossd") / name).expanduser()
     except RuntimeError:
-        return _WITHOUT_A_HOME
+        return WITHOUT_A_HOME
 
 
 def warn_uncached(folder: Path, error: Exception) -> None:
