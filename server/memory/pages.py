@@ -1,10 +1,14 @@
 """Counts the pages of pooled buffers and shared regions that are in the server's memory, and evicts idle ones."""
 
 import contextlib
+import math
 import mmap
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 from lossd.protos.pool import Block
 from lossd.protos.tensors import Array
@@ -19,6 +23,15 @@ def mapped_block(size: int) -> Block:
         return Block(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
     except OSError as error:
         raise MemoryError(error.strerror) from None
+
+
+def mapped_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array whose pages go back to the system when it is freed, which malloc does not promise."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) < _GRANULE:
+        return np.zeros(shape, dtype)
+    memory = mapped_block(nbytes).memory
+    _limit_huge_pages(memory, nbytes)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 @dataclass(eq=False, slots=True)

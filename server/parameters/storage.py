@@ -8,6 +8,7 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
+from lossd.server.memory.pages import mapped_zeros
 from lossd.server.scheduling.scheduler import Scheduler
 from lossd.server.scheduling.task import Stage
 
@@ -84,7 +85,9 @@ class Storage:
         made = []
 
         def make(backend: Backend, options: None) -> None:
-            made.append(backend.xp.full(shape, value, dtype) if value else backend.xp.zeros(shape, dtype))
+            made.append(array := mapped_zeros(shape, dtype) if backend.xp is np else backend.xp.zeros(shape, dtype))
+            if value:
+                array[...] = value
 
         await self._run_one(Launch(make, None, {}, {}, {}, 0, joins=False), math.prod(shape))
         return made.pop()

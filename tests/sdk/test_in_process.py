@@ -8,7 +8,6 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from safetensors.numpy import save_file
@@ -249,8 +248,16 @@ def test_it_outlasts_a_progress_callback_that_exits(client):
     assert not client.list_parameters()
 
 
-def test_closing_frees_its_parameters(client):
-    client.put("table", Normal(2**25))
-    held = psutil.Process().memory_info().rss
-    client.close()
-    assert psutil.Process().memory_info().rss < held - 2**26
+def test_closing_frees_its_parameters_even_where_malloc_keeps_what_is_freed():
+    source = """
+        import psutil
+        from lossd.client import Normal, connect
+
+        client = connect("inprocess")
+        client.put("table", Normal(2**25))
+        held = psutil.Process().memory_info().rss
+        client.close()
+        print(held - psutil.Process().memory_info().rss)
+    """
+    hoarding = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    assert int(run_python(source, env={"LOSSD_DEVICE": "cpu"} | hoarding)) > 2**26
