@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,14 +18,18 @@ from lossd.server.parameters.checkpoints.state_folder import StateFolder
 
 from .reporting import JsonOption, failure, table
 
-checkpoints = typer.Typer(help="List, verify and export the checkpoints in a state folder.", no_args_is_help=True)
+checkpoints = typer.Typer(
+    help="List, verify, export and delete the checkpoints in a state folder.", no_args_is_help=True
+)
 
 Folder = Annotated[
     Path, typer.Argument(parser=absolute_path, metavar="FOLDER", help="A state folder, such as lossd-checkpoints.")
 ]
 AnyRun = Annotated[str | None, typer.Option("--run", help="Only this run's.", show_default="every run's")]
 
-_HEADINGS = {key: key for key in ("checkpoint", "run", "saved", "size", "parameters", "steps")}
+_HEADINGS = {key: key for key in ("checkpoint", "run", "saved", "size", "parameters", "steps")} | {
+    "for_state_dict": "state_dict"
+}
 
 
 def _opened(path: Path) -> StateFolder:
@@ -58,9 +63,10 @@ def _describe(path: Path, run: str | None, name: str | None) -> dict[str, Any]:
     try:
         with Reader(path, str(path)) as reader:
             steps = max((entry.steps for entry in reader.entries), default=0)
-            return report | {"version": reader.version, "parameters": len(reader.entries), "steps": steps}
+            report |= {"version": reader.version, "parameters": len(reader.entries), "steps": steps}
+            return report | {"for_state_dict": reader.origin.for_state_dict}
     except StorageError:
-        return report | dict.fromkeys(["version", "parameters", "steps"])
+        return report | dict.fromkeys(["version", "parameters", "steps", "for_state_dict"])
 
 
 @checkpoints.command("list")
@@ -140,3 +146,45 @@ def export(
     except OSError as error:
         raise failure(StorageError(f"cannot write {output}: {error.strerror or error}.")) from None
     typer.echo(f"wrote {len(entries)} tensors to {output}")
+
+
+@checkpoints.command()
+def prune(
+    path: Folder,
+    keep: Annotated[int, typer.Option(min=0, metavar="N", help="How many of each run's newest to keep.")],
+    run: AnyRun = None,
+    named: Annotated[bool, typer.Option("--named", help="Count and delete those that were saved by name too.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be deleted.")] = False,
+) -> None:
+    """Delete the older checkpoints that were saved for a state_dict. One that names them can then no longer load."""
+    kept: Counter[str] = Counter()
+    older = []
+    for each in reversed(_opened(path).checkpoints(run)):
+        if named or _describe(each.path, each.run, each.name)["for_state_dict"]:
+            kept[each.run] += 1
+            if kept[each.run] > keep:
+                older.append(each.path)
+    for file in reversed(older):
+        _delete(file, path, dry_run=dry_run)
+    if not older:
+        typer.echo(f"{path} holds nothing to prune.")
+
+
+@checkpoints.command()
+def delete(
+    path: Folder,
+    name: Annotated[str, typer.Argument(help="A checkpoint.")],
+    run: Annotated[str | None, typer.Option("--run", help="Whose, if several runs have one of that name.")] = None,
+) -> None:
+    """Delete one checkpoint."""
+    _delete(_find(_opened(path), name, run), path)
+
+
+def _delete(file: Path, folder: Path, *, dry_run: bool = False) -> None:
+    try:
+        nbytes = file.stat().st_size
+        if not dry_run:
+            file.unlink()
+    except OSError as error:
+        raise failure(StorageError(f"cannot delete {file}: {error.strerror or error}.")) from None
+    typer.echo(f"{'would delete' if dry_run else 'deleted'} {file.relative_to(folder)}: {in_units(nbytes)}")

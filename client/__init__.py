@@ -21,6 +21,7 @@ from lossd.protos.errors import (
 from lossd.protos.tensors import Spec
 
 from ._client import Client, connect
+from ._contents import OptimizerState
 from ._handles import Handle, Normal, Uniform
 from ._parameters import Checkpoint
 from ._private import PrivateServer
@@ -40,6 +41,7 @@ __all__ = [
     "LossdError",
     "Normal",
     "NotFound",
+    "OptimizerState",
     "Overloaded",
     "PrivateServer",
     "Results",

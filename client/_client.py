@@ -15,6 +15,7 @@ from ._calls import OpCalls
 from ._checks import checked_name, checked_seconds
 from ._concurrency.future import failed
 from ._concurrency.signals import uninterrupted
+from ._contents import ContentCalls
 from ._environment import File, chosen_state_dir, variable
 from ._parameters import ParameterCalls
 from ._private import PrivateServer
@@ -71,7 +72,7 @@ def connect(
     return Client(GrpcTransport.to_address(address, patience, tls, token, token_file), run=run, timeout=timeout)
 
 
-class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], ParameterCalls, TrainingCalls):
+class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], ParameterCalls, ContentCalls, TrainingCalls):
     """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
 
     def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
@@ -136,6 +137,11 @@ class Futures(OpCalls[Future[Results[Array]], Future[Results[Spec]], Future[Resu
     put = _on_a_thread(Client.put)
     attach = _on_a_thread(Client.attach)
     get = _on_a_thread(Client.get)
+    get_optimizer_state = _on_a_thread(Client.get_optimizer_state)
+    write = _on_a_thread(Client.write)
+    assign = _on_a_thread(Client.assign)
+    set_optimizer_state = _on_a_thread(Client.set_optimizer_state)
+    restore = _on_a_thread(Client.restore)
     list_parameters = _on_a_thread(Client.list_parameters)
     delete = _on_a_thread(Client.delete)
     accumulate = _on_a_thread(Client.accumulate)
@@ -145,7 +151,10 @@ class Futures(OpCalls[Future[Results[Array]], Future[Results[Spec]], Future[Resu
     step = _on_a_thread(Client.step)
     skip = _on_a_thread(Client.skip)
     settle = _on_a_thread(Client.settle)
+    join = _on_a_thread(Client.join)
+    rejoin = _on_a_thread(Client.rejoin)
     save = _on_a_thread(Client.save)
+    save_once = _on_a_thread(Client.save_once)
     load = _on_a_thread(Client.load)
     list_checkpoints = _on_a_thread(Client.list_checkpoints)
     delete_checkpoint = _on_a_thread(Client.delete_checkpoint)

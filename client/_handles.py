@@ -3,6 +3,7 @@
 import operator
 import secrets
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
@@ -17,13 +18,14 @@ from ._checks import checked_number
 class Handle:
     """A parameter on the server. Calls accept it wherever they do a tensor.
 
-    `steps` counts its optimizer's updates and `nbytes` includes its gradient and that optimizer's state. Both are
-    as of the call that gave the handle, or of the last step that it took part in.
+    `steps` counts its optimizer's updates, `algorithm` is that optimizer or "", and `state_names` are its arrays'.
+    `nbytes` includes those and the gradient. All are as of the last call that gave, read, wrote or stepped the handle.
+    One that `is_from_file` was loaded by the server's --load, and cannot be changed.
     """
 
     def __init__(self, info: messages.ParameterInfo, rank: int = 0, world_size: int = 1) -> None:
         self.run, self.name = info.parameter.run, info.parameter.name
-        self.shape, self.dtype, self.trainable = tuple(info.shape), dtype_of(info.dtype), info.trainable
+        self.dtype, self.trainable, self.is_from_file = dtype_of(info.dtype), info.trainable, info.is_from_file
         self.rank, self.world_size = rank, world_size
         self._writer = secrets.randbits(64)
         self.follow(info)
@@ -32,12 +34,27 @@ class Handle:
         kind = "trainable" if self.trainable else "frozen"
         return f"<{kind} parameter {self.name!r}: {self.shape} of {self.dtype}, {self.steps} steps>"
 
+    def refresh(self, info: messages.ParameterInfo) -> None:
+        """Take note of what the parameter holds, and stay in this round."""
+        self.shape, self.steps, self.nbytes = tuple(info.shape), info.steps, info.bytes
+        self.algorithm, self.state_names = info.algorithm, tuple(info.state_names)
+        self.epoch: int = info.parameter.epoch
+
     def follow(self, info: messages.ParameterInfo) -> None:
         """Move on to the round that the server is in."""
-        self._incarnation, self._round, self.steps, self.nbytes = info.incarnation, info.round, info.steps, info.bytes
-        self.epoch: int = info.parameter.epoch
+        self.refresh(info)
+        self._incarnation, self._round, self.rejoins = info.incarnation, info.round, info.rejoins
         self.is_in_doubt = False  # about a write to its gradient
         self.has_unreported_step = False  # one that raised, and has turned out to be taken
+
+    def rejoin(self, info: messages.ParameterInfo) -> None:
+        rejoins = self.rejoins + 1  # a quick rank may have made its next one already
+        (self.refresh if info.round == self._round else self.follow)(info)
+        self.rejoins = rejoins
+
+    def is_not_ahead_of(self, info: messages.ParameterInfo) -> bool:
+        """Whether that describes this very parameter, in this round or a later one."""
+        return info.incarnation == self._incarnation and info.round >= self._round
 
     def is_in_step_with(self, other: "Handle") -> bool:
         return (self._incarnation, self._round) == (other._incarnation, other._round)
@@ -60,6 +77,16 @@ class Handle:
         )
 
 
+Handles: TypeAlias = Handle | Iterable[Handle]
+
+
+def listed(parameters: Handles) -> list[Handle]:
+    handles = list(parameters) if isinstance(parameters, Iterable) else [parameters]
+    if not all(isinstance(each, Handle) for each in handles):
+        raise InvalidArgument(f"parameters must be handles from put or attach; got {quoted(parameters)}.")
+    return handles
+
+
 class Drawn:
     """Random elements, each of which depends on its position and on the seed, or else on the parameter's name."""
 
@@ -77,7 +104,7 @@ class Drawn:
 
 
 class Normal(Drawn):
-    """A tensor for `put` that the server draws from a normal distribution."""
+    """A tensor for `put` or `assign` that the server draws from a normal distribution."""
 
     def __init__(
         self,
@@ -92,7 +119,7 @@ class Normal(Drawn):
 
 
 class Uniform(Drawn):
-    """A tensor for `put` that the server draws evenly from `low` to `high`."""
+    """A tensor for `put` or `assign` that the server draws evenly from `low` to `high`."""
 
     def __init__(
         self,
@@ -104,4 +131,5 @@ class Uniform(Drawn):
         dtype: DTypeLike = "float32",
     ) -> None:
         low, high = checked_number("low", low), checked_number("high", high)
-        super().__init__(shape, dtype, "uniform", (low + high) / 2, (high - low) / 2, seed)
+        center, spread = (low, 0.0) if low == high else ((low + high) / 2, (high - low) / 2)
+        super().__init__(shape, dtype, "uniform", center, spread, seed)

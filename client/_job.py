@@ -52,6 +52,11 @@ class Job:
             lineage = known.get(_key(info.parameter), Seen()).lineage
             self._seen.setdefault(_key(info.parameter), Seen(parameter=info.parameter, lineage=lineage))
 
+    def edited(self, info: messages.ParameterInfo) -> None:
+        """By a write in place, which does not make another job's parameter this one's."""
+        lineage = self._seen.get(_key(info.parameter), Seen()).lineage
+        self._seen[_key(info.parameter)] = Seen(parameter=info.parameter, lineage=lineage)
+
     def changed(self, info: messages.ParameterInfo) -> None:
         """By a put, a load or a step. Another job may replace what this one has neither loaded nor trained."""
         lineage = info.lineage if info.steps or info.round else 0

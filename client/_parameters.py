@@ -1,19 +1,19 @@
 """The calls that keep tensors on the server and save them there."""
 
-import contextlib
 import datetime
 import secrets
 from typing import NamedTuple
 
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import Conflict, InvalidArgument, NotFound, quoted
-from lossd.protos.tensors import Array, Spec, encode_specs
+from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.tensors import Spec, encode_specs
 
 from ._arrays import as_array
+from ._background import wait_for_background_calls
 from ._calls import Names, Tensor
 from ._checks import checked_flag, checked_name, checked_place
 from ._concurrency.signals import uninterrupted
-from ._handles import Drawn, Handle
+from ._handles import Drawn, Handle, Handles, listed
 from ._headers import names
 from ._progress import reporting
 from ._session import Infos, Session
@@ -63,18 +63,18 @@ class ParameterCalls:
             parameter=self._session.name(name), trainable=trainable, if_exists=choice, upload=secrets.randbits(64)
         )
         if isinstance(value, Drawn):
-            array, spec = None, value.spec
+            arrays, spec = [], value.spec
             first.distribution.CopyFrom(value.distribution)
         else:
-            array = as_array(name, value, "float" if trainable else "numeric")
-            spec = Spec(array.shape, array.dtype)
+            arrays = [as_array(name, value, "float" if trainable else "numeric")]
+            spec = Spec(arrays[0].shape, arrays[0].dtype)
         (encoded,) = encode_specs({name: spec})
         first.dtype, first.shape[:] = encoded.dtype, encoded.shape
         job, seconds = self._session.job, self._session.seconds(timeout)
         note = job.attached if choice == messages.IF_EXISTS_ATTACH else job.changed
         with uninterrupted(), reporting(progress, name) as report:
             (info,) = self._session.replace(
-                first.upload, lambda: [self._session.transport.put(first, array, report, seconds)], note
+                first.upload, lambda: [self._session.transport.put(first, arrays, report, seconds)], note
             )
         return Handle(info, *place)
 
@@ -84,14 +84,6 @@ class ParameterCalls:
         (info,) = self._list(timeout, self._session.name(name).name)
         self._session.job.attached(info)
         return Handle(info, *place)
-
-    def get(self, parameter: str | Handle, *, progress: Progress | bool = True, timeout: float | None = None) -> Array:
-        """A copy of a parameter."""
-        with contextlib.suppress(Conflict, NotFound):  # a handle that can no longer train may still read
-            self._session.settle([parameter] if isinstance(parameter, Handle) else [], timeout)
-        request = messages.GetRequest(parameter=self._session.name(parameter))
-        with uninterrupted(), reporting(progress, request.parameter.name) as report:
-            return self._session.transport.get(request, report, self._session.seconds(timeout))
 
     def list_parameters(self, *, timeout: float | None = None) -> dict[str, Handle]:
         """The run's parameters and those that the server loaded from files, by name."""
@@ -115,11 +107,38 @@ class ParameterCalls:
         request = messages.SaveRequest(run=run, checkpoint=name, seen=job.seen(run))
         job.saved(run, self._session.ask("Save", request, timeout).parameters)
 
+    def save_once(self, parameters: Handles, *, timeout: float | None = None) -> str:
+        """As `save`, for some parameters. Gives the checkpoint's name, which follows from their contents.
+
+        Nothing is written if that checkpoint exists, so every rank may call it, and as often as it likes.
+        """
+        handles, job, run = listed(parameters), self._session.job, self._session.run
+        if foreign := [each for each in handles if each.run != run]:
+            raise InvalidArgument(
+                f"{foreign[0]} is of the run {quoted(foreign[0].run)}, but this client saves {quoted(run)}."
+            )
+        wait_for_background_calls(handles)
+        self._session.settle(handles, timeout)
+        chosen = {each.name for each in handles}
+        seen = [each for each in job.seen(run) if each.parameter.name in chosen]
+        reply = self._session.ask("SaveOnce", messages.SaveOnceRequest(run=run, names=chosen, seen=seen), timeout)
+        for info in reply.parameters:
+            job.edited(info)
+        return str(reply.checkpoint)
+
     def load(
-        self, checkpoint: str, *, only: Names | None = None, take_over: bool = False, timeout: float | None = None
+        self,
+        checkpoint: str,
+        *,
+        only: Names | None = None,
+        from_run: str | None = None,
+        frozen: bool = False,
+        take_over: bool = False,
+        timeout: float | None = None,
     ) -> dict[str, Handle]:
         """Replace the parameters that a checkpoint holds, or `only` some. Older handles to them can read but not train.
 
+        The checkpoint may be that of another run, `from_run`. With `frozen`, only the values are loaded.
         Raises Conflict if another live job trains one of them, unless this one is to `take_over`.
         """
         if not (chosen := [checked_name("parameter", each) for each in names(only or ())]) and only is not None:
@@ -131,6 +150,8 @@ class ParameterCalls:
             client=self._session.job.id,
             take_over=checked_flag("take_over", take_over),
             id=secrets.randbits(64),
+            from_run=None if from_run is None else checked_name("run", from_run),
+            frozen=checked_flag("frozen", frozen),
         )
         return _by_name(
             self._session.replace(

@@ -65,14 +65,17 @@ class Session:
         try:
             return list(self.ask("Settle", messages.SettleRequest(tickets=step.tickets), timeout).parameters)
         except (Conflict, NotFound):  # the tickets are void, as after a restart. The count of steps may still tell.
-            listed = self.ask("List", messages.ListRequest(run=step.handles[0].run), timeout).parameters
-            steps = {info.parameter.name: info.steps for info in listed}
-            if any(steps.get(handle.name, handle.steps) != handle.steps for handle in step.handles):
+            steps = {
+                (run, info.parameter.name): info.steps
+                for run in {handle.run for handle in step.handles}
+                for info in self.ask("List", messages.ListRequest(run=run), timeout).parameters
+            }
+            if any(steps.get((each.run, each.name), each.steps) != each.steps for each in step.handles):
                 raise
             return []
 
     def replace(self, call: int, send: Callable[[], Infos], note: Callable[[messages.ParameterInfo], None]) -> Infos:
-        """Make the Put or Load with that id, and `note` what it has changed. If it is given up, it is withdrawn."""
+        """Make the put, load or write with that id, and `note` what it changed. If it is given up, it is withdrawn."""
         infos: Infos = ()
         with uninterrupted():
             try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 from lossd.protos import lossd_pb2 as pb
@@ -14,13 +14,12 @@ from ._background import wait_for_background_calls
 from ._calls import Names, Tensor, op_request
 from ._checks import checked_flag, checked_number
 from ._concurrency.signals import uninterrupted
-from ._handles import Handle
+from ._handles import Handle, Handles, listed
 from ._headers import names, plain_attributes
 from ._job import OpenStep
 from ._session import Session
 from ._transports.base import Request
 
-Handles: TypeAlias = Handle | Iterable[Handle]
 Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]
 
 WRITE_GRACE_SECONDS = 2.0  # for which Ctrl-C lets a write finish
@@ -53,22 +52,39 @@ class TrainingCalls:
             header += pb.CallHeader(tickets=tickets).SerializeToString()  # protobuf merges what is concatenated
             self._session.transport.compute(Request(header, arrays, trains=True), timeout)
 
-    def sync(self, parameters: Handles, *, timeout: float | None = None) -> list[float]:
-        """Wait for every rank, and give the squared norm of each gradient: inf or NaN unless all of it is finite."""
-        request = messages.SyncRequest(tickets=self._tickets(_listed(parameters), timeout))
-        with uninterrupted(WRITE_GRACE_SECONDS):
-            return list(self._session.ask("Sync", request, timeout).squared_norms)
+    def sync(self, parameters: Handles, *, maximum: bool = False, timeout: float | None = None) -> list[float]:
+        """Wait for every rank, and give each mean gradient's squared norm, or with `maximum` its largest magnitude.
 
-    def scale(self, factors: Mapping[Handle, float], *, timeout: float | None = None) -> None:
-        """Multiply each gradient by its factor. It can then be added to, even after `sync`. For a job of one rank."""
-        if not isinstance(factors, Mapping):
-            raise InvalidArgument(f"factors must be a mapping from handles to numbers; got {quoted(factors)}.")
-        numbers, timeout = (
-            [checked_number("a factor", each) for each in factors.values()],
-            self._session.seconds(timeout),
+        Either is inf or NaN unless all of the gradient is finite.
+        """
+        maximum = checked_flag("maximum", maximum)
+        request = messages.SyncRequest(tickets=self._tickets(listed(parameters), timeout), maximum=maximum)
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            reply = self._session.ask("Sync", request, timeout)
+        return list(reply.maxima if maximum else reply.squared_norms)
+
+    def scale(
+        self,
+        factors: Mapping[Handle, float],
+        *,
+        bounds: Mapping[Handle, tuple[float, float]] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Wait for every rank, and multiply each gradient by its factor. It can then be added to, even after `sync`.
+
+        With `bounds` of (low, high), where low <= 0 <= high, the mean gradient is then clamped to them.
+        """
+        bounds = {} if bounds is None else bounds
+        if not isinstance(factors, Mapping) or not isinstance(bounds, Mapping):
+            raise InvalidArgument(f"factors and bounds must map handles; got {quoted(factors)} and {quoted(bounds)}.")
+        handles, timeout = listed({**factors, **bounds}), self._session.seconds(timeout)
+        request = messages.ScaleRequest(
+            factors=[checked_number("a factor", factors.get(each, 1)) for each in handles],
+            bounds=[_bounds(bounds.get(each, (-math.inf, math.inf))) for each in handles if bounds],
         )
-        with uninterrupted(WRITE_GRACE_SECONDS), self._writing(_listed(factors), timeout) as tickets:
-            self._session.ask("Scale", messages.ScaleRequest(tickets=tickets, factors=numbers), timeout)
+        with uninterrupted(WRITE_GRACE_SECONDS), self._writing(handles, timeout, is_whole=True) as tickets:
+            request.tickets.extend(tickets)
+            self._session.ask("Scale", request, timeout)
 
     def reserve(
         self, /, parameters: Ruled, algorithm: str | None = None, *, timeout: float | None = None, **options: Any
@@ -84,8 +100,9 @@ class TrainingCalls:
         """Wait for every rank, update the parameters by the mean of the ranks' gradients, and clear those.
 
         `algorithm` is "sgd", "adam", "adamw", "adagrad" or "sparse_adam", and `options` are PyTorch's for it. Beside
-        them, `scale` multiplies the gradient first and `restart=True` drops the optimizer's state. A mapping
-        gives each parameter an algorithm or options of its own.
+        them, `scale` multiplies the gradient first, `restart=True` drops the optimizer's state, and
+        `zero_if_missing=True` steps a parameter that got no gradient as if it were 0. A mapping gives each parameter
+        an algorithm or options of its own.
 
         If it gets no answer, call it again or call `settle`. Either way the step is taken at most once.
         """
@@ -94,13 +111,37 @@ class TrainingCalls:
 
     def skip(self, parameters: Handles, *, timeout: float | None = None) -> None:
         """Wait for every rank, and clear the gradients without a step."""
-        self._decide(_listed(parameters), {}, timeout)
+        self._decide(listed(parameters), {}, timeout)
 
     def settle(self, parameters: Handles, *, timeout: float | None = None) -> bool:
         """Whether a `step` or `skip` that has just raised was taken all the same. If not, it never will be."""
-        handles = _listed(parameters)
+        handles = listed(parameters)
         with uninterrupted(WRITE_GRACE_SECONDS):
             return bool(self._catch_up(handles, timeout))
+
+    def join(
+        self, parameters: Handles, *, divide_by_initial_world_size: bool = True, timeout: float | None = None
+    ) -> None:
+        """Say that this rank has run out of batches. Until `rejoin`, the others' calls do not wait for it.
+
+        A gradient's mean stays that over all ranks, or with False is that over those which have not joined.
+        """
+        handles, by_all = listed(parameters), checked_flag("divide_by_initial_world_size", divide_by_initial_world_size)
+        tickets = self._tickets(handles, timeout)
+        rejoins = [each.rejoins for each in handles]
+        request = messages.JoinRequest(tickets=tickets, rejoins=rejoins, divide_by_active_ranks=not by_all)
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            self._session.ask("Join", request, timeout)
+
+    def rejoin(self, parameters: Handles, *, timeout: float | None = None) -> None:
+        """Train together again. Every rank calls it once all have run out of batches, and it waits for none."""
+        handles = listed(parameters)
+        tickets = self._tickets(handles, timeout, to_drop=True)
+        request = messages.RejoinRequest(tickets=tickets, rejoins=[each.rejoins for each in handles])
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            for handle, info in zip(handles, self._session.ask("Rejoin", request, timeout).parameters, strict=True):
+                handle.rejoin(info)
+                self._session.job.changed(info)
 
     def _catch_up(self, handles: list[Handle], timeout: float | None) -> list[Handle]:
         """Wait for the earlier calls on these handles. Returns those that a call which raised has stepped."""
@@ -118,16 +159,20 @@ class TrainingCalls:
         return [handle.ticket(self._session.job.id, to_drop=to_drop) for handle in handles]
 
     @contextlib.contextmanager
-    def _writing(self, handles: list[Handle], timeout: float | None) -> Iterator[list[pb.Ticket]]:
-        """For a call that changes gradients. Without an answer, nobody knows what they hold."""
+    def _writing(
+        self, handles: list[Handle], timeout: float | None, *, is_whole: bool = False
+    ) -> Iterator[list[pb.Ticket]]:
+        """For a call that changes gradients. Without an answer, nobody knows what they hold.
+
+        One that `is_whole` is not cut short by its deadline once it has begun.
+        """
         tickets = self._tickets(handles, timeout)
         try:
             yield tickets
-        except _REFUSALS:
-            raise
-        except BaseException:
-            for handle in handles:
-                handle.is_in_doubt = True
+        except BaseException as error:
+            if not isinstance(error, _REFUSALS) and not (is_whole and _gave_up_waiting(error)):
+                for handle in handles:
+                    handle.is_in_doubt = True
             raise
 
     def _decide(self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None) -> None:
@@ -150,27 +195,38 @@ class TrainingCalls:
         try:
             job.close(step, self._session.ask("Step", request, timeout).parameters)
         except LossdError as error:
-            if isinstance(error, _REFUSALS) or (isinstance(error, DeadlineExceeded) and error.request_id):
+            if isinstance(error, _REFUSALS) or _gave_up_waiting(error):
                 job.close(step)
             raise
 
 
+def _gave_up_waiting(error: BaseException) -> bool:
+    """Whether the server has answered that the call's time ran out before it began."""
+    return isinstance(error, DeadlineExceeded) and bool(error.request_id)
+
+
+def _bounds(pair: Any) -> messages.ScaleRequest.Bounds:
+    try:
+        low, high = pair
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"bounds must be pairs of numbers; got {quoted(pair)}.") from None
+    return messages.ScaleRequest.Bounds(low=checked_number("a bound", low), high=checked_number("a bound", high))
+
+
 def _rules(parameters: Ruled, algorithm: str | None, options: Mapping[str, Any]) -> dict[Handle, messages.Rule]:
-    own = parameters if isinstance(parameters, Mapping) else {handle: {} for handle in _listed(parameters)}
+    own = parameters if isinstance(parameters, Mapping) else {handle: {} for handle in listed(parameters)}
     if not all(isinstance(each, Mapping) for each in own.values()):
         raise InvalidArgument("each parameter's own options must be a mapping, such as {'algorithm': 'adam'}.")
-    return {handle: _rule(**{"algorithm": algorithm, **options, **own[handle]}) for handle in _listed(own)}
-
-
-def _listed(parameters: Handles) -> list[Handle]:
-    handles = list(parameters) if isinstance(parameters, Iterable) else [parameters]
-    if not all(isinstance(each, Handle) for each in handles):
-        raise InvalidArgument(f"parameters must be handles from put or attach; got {quoted(parameters)}.")
-    return handles
+    return {handle: _rule(**{"algorithm": algorithm, **options, **own[handle]}) for handle in listed(own)}
 
 
 def _rule(
-    algorithm: object, scale: float | None = None, restart: bool = False, betas: Any = None, **options: Any
+    algorithm: object,
+    scale: float | None = None,
+    restart: bool = False,
+    zero_if_missing: bool = False,
+    betas: Any = None,
+    **options: Any,
 ) -> messages.Rule:
     if betas is not None:
         try:
@@ -184,4 +240,5 @@ def _rule(
         options=encode_attributes(plain_attributes(options)),
         scale=None if scale is None else checked_number("scale", scale),
         restart=checked_flag("restart", restart),
+        zero_if_missing=checked_flag("zero_if_missing", zero_if_missing),
     )

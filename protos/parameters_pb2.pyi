@@ -14,13 +14,20 @@ class IfExists(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     IF_EXISTS_REPLACE: _ClassVar[IfExists]
     IF_EXISTS_ATTACH: _ClassVar[IfExists]
     IF_EXISTS_TAKE_OVER: _ClassVar[IfExists]
+
+class Part(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PART_UNSPECIFIED: _ClassVar[Part]
+    PART_OPTIMIZER_STATE: _ClassVar[Part]
 IF_EXISTS_UNSPECIFIED: IfExists
 IF_EXISTS_REPLACE: IfExists
 IF_EXISTS_ATTACH: IfExists
 IF_EXISTS_TAKE_OVER: IfExists
+PART_UNSPECIFIED: Part
+PART_OPTIMIZER_STATE: Part
 
 class ParameterInfo(_message.Message):
-    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage")
+    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage", "state_names", "is_from_file", "rejoins")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -31,6 +38,9 @@ class ParameterInfo(_message.Message):
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    STATE_NAMES_FIELD_NUMBER: _ClassVar[int]
+    IS_FROM_FILE_FIELD_NUMBER: _ClassVar[int]
+    REJOINS_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
     dtype: _lossd_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -41,7 +51,10 @@ class ParameterInfo(_message.Message):
     algorithm: str
     bytes: int
     lineage: int
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ...) -> None: ...
+    state_names: _containers.RepeatedScalarFieldContainer[str]
+    is_from_file: bool
+    rejoins: int
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ...) -> None: ...
 
 class Distribution(_message.Message):
     __slots__ = ("kind", "center", "spread", "seed")
@@ -82,18 +95,96 @@ class PutResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ...) -> None: ...
 
 class GetRequest(_message.Message):
-    __slots__ = ("parameter",)
+    __slots__ = ("parameter", "part", "rows")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ...) -> None: ...
+    part: Part
+    rows: _lossd_pb2.Tensor
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., part: _Optional[_Union[Part, str]] = ..., rows: _Optional[_Union[_lossd_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class GetResponse(_message.Message):
-    __slots__ = ("info", "data")
+    __slots__ = ("info", "data", "tensors")
     INFO_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
     info: ParameterInfo
     data: bytes
-    def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    tensors: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.TensorSpec]
+    def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ..., data: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_lossd_pb2.TensorSpec, _Mapping]]] = ...) -> None: ...
+
+class Writer(_message.Message):
+    __slots__ = ("parameter", "call", "rank", "world_size")
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    parameter: _lossd_pb2.ParameterName
+    call: int
+    rank: int
+    world_size: int
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., call: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("writer", "id", "part", "tensors", "distribution", "algorithm", "steps", "data")
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    writer: Writer
+    id: bytes
+    part: Part
+    tensors: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.TensorSpec]
+    distribution: Distribution
+    algorithm: str
+    steps: int
+    data: bytes
+    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., id: _Optional[bytes] = ..., part: _Optional[_Union[Part, str]] = ..., tensors: _Optional[_Iterable[_Union[_lossd_pb2.TensorSpec, _Mapping]]] = ..., distribution: _Optional[_Union[Distribution, _Mapping]] = ..., algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class WriteResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ParameterInfo
+    def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ...) -> None: ...
+
+class RestoreRequest(_message.Message):
+    __slots__ = ("writer", "part", "run", "checkpoint", "name")
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    writer: Writer
+    part: Part
+    run: str
+    checkpoint: str
+    name: str
+    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., part: _Optional[_Union[Part, str]] = ..., run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class RestoreResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ParameterInfo
+    def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ...) -> None: ...
+
+class ResizeRequest(_message.Message):
+    __slots__ = ("writer", "rows")
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    writer: Writer
+    rows: int
+    def __init__(self, writer: _Optional[_Union[Writer, _Mapping]] = ..., rows: _Optional[int] = ...) -> None: ...
+
+class ResizeResponse(_message.Message):
+    __slots__ = ("info",)
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    info: ParameterInfo
+    def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ...) -> None: ...
 
 class ListRequest(_message.Message):
     __slots__ = ("run", "name")
@@ -124,21 +215,25 @@ class DeleteResponse(_message.Message):
     def __init__(self, existed: _Optional[bool] = ...) -> None: ...
 
 class SyncRequest(_message.Message):
-    __slots__ = ("tickets", "patience")
+    __slots__ = ("tickets", "patience", "maximum")
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     PATIENCE_FIELD_NUMBER: _ClassVar[int]
+    MAXIMUM_FIELD_NUMBER: _ClassVar[int]
     tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
     patience: float
-    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., patience: _Optional[float] = ...) -> None: ...
+    maximum: bool
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., patience: _Optional[float] = ..., maximum: _Optional[bool] = ...) -> None: ...
 
 class SyncResponse(_message.Message):
-    __slots__ = ("squared_norms",)
+    __slots__ = ("squared_norms", "maxima")
     SQUARED_NORMS_FIELD_NUMBER: _ClassVar[int]
+    MAXIMA_FIELD_NUMBER: _ClassVar[int]
     squared_norms: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, squared_norms: _Optional[_Iterable[float]] = ...) -> None: ...
+    maxima: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, squared_norms: _Optional[_Iterable[float]] = ..., maxima: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Rule(_message.Message):
-    __slots__ = ("algorithm", "options", "scale", "restart")
+    __slots__ = ("algorithm", "options", "scale", "restart", "zero_if_missing")
     class OptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -150,11 +245,13 @@ class Rule(_message.Message):
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     SCALE_FIELD_NUMBER: _ClassVar[int]
     RESTART_FIELD_NUMBER: _ClassVar[int]
+    ZERO_IF_MISSING_FIELD_NUMBER: _ClassVar[int]
     algorithm: str
     options: _containers.MessageMap[str, _lossd_pb2.Attribute]
     scale: float
     restart: bool
-    def __init__(self, algorithm: _Optional[str] = ..., options: _Optional[_Mapping[str, _lossd_pb2.Attribute]] = ..., scale: _Optional[float] = ..., restart: _Optional[bool] = ...) -> None: ...
+    zero_if_missing: bool
+    def __init__(self, algorithm: _Optional[str] = ..., options: _Optional[_Mapping[str, _lossd_pb2.Attribute]] = ..., scale: _Optional[float] = ..., restart: _Optional[bool] = ..., zero_if_missing: _Optional[bool] = ...) -> None: ...
 
 class ReserveRequest(_message.Message):
     __slots__ = ("parameters", "rules")
@@ -169,16 +266,55 @@ class ReserveResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ScaleRequest(_message.Message):
-    __slots__ = ("tickets", "factors")
+    __slots__ = ("tickets", "factors", "bounds", "patience")
+    class Bounds(_message.Message):
+        __slots__ = ("low", "high")
+        LOW_FIELD_NUMBER: _ClassVar[int]
+        HIGH_FIELD_NUMBER: _ClassVar[int]
+        low: float
+        high: float
+        def __init__(self, low: _Optional[float] = ..., high: _Optional[float] = ...) -> None: ...
     TICKETS_FIELD_NUMBER: _ClassVar[int]
     FACTORS_FIELD_NUMBER: _ClassVar[int]
+    BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    PATIENCE_FIELD_NUMBER: _ClassVar[int]
     tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
     factors: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., factors: _Optional[_Iterable[float]] = ...) -> None: ...
+    bounds: _containers.RepeatedCompositeFieldContainer[ScaleRequest.Bounds]
+    patience: float
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., factors: _Optional[_Iterable[float]] = ..., bounds: _Optional[_Iterable[_Union[ScaleRequest.Bounds, _Mapping]]] = ..., patience: _Optional[float] = ...) -> None: ...
 
 class ScaleResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class JoinRequest(_message.Message):
+    __slots__ = ("tickets", "rejoins", "divide_by_active_ranks")
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    REJOINS_FIELD_NUMBER: _ClassVar[int]
+    DIVIDE_BY_ACTIVE_RANKS_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
+    rejoins: _containers.RepeatedScalarFieldContainer[int]
+    divide_by_active_ranks: bool
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., rejoins: _Optional[_Iterable[int]] = ..., divide_by_active_ranks: _Optional[bool] = ...) -> None: ...
+
+class JoinResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RejoinRequest(_message.Message):
+    __slots__ = ("tickets", "rejoins")
+    TICKETS_FIELD_NUMBER: _ClassVar[int]
+    REJOINS_FIELD_NUMBER: _ClassVar[int]
+    tickets: _containers.RepeatedCompositeFieldContainer[_lossd_pb2.Ticket]
+    rejoins: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., rejoins: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RejoinResponse(_message.Message):
+    __slots__ = ("parameters",)
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
+    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
 class StepRequest(_message.Message):
     __slots__ = ("tickets", "rules", "patience")
@@ -247,21 +383,43 @@ class SaveResponse(_message.Message):
     parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
+class SaveOnceRequest(_message.Message):
+    __slots__ = ("run", "names", "seen")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    run: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    seen: _containers.RepeatedCompositeFieldContainer[SaveRequest.Seen]
+    def __init__(self, run: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ..., seen: _Optional[_Iterable[_Union[SaveRequest.Seen, _Mapping]]] = ...) -> None: ...
+
+class SaveOnceResponse(_message.Message):
+    __slots__ = ("checkpoint", "parameters")
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
+    def __init__(self, checkpoint: _Optional[str] = ..., parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
+
 class LoadRequest(_message.Message):
-    __slots__ = ("run", "checkpoint", "only", "client", "take_over", "id")
+    __slots__ = ("run", "checkpoint", "only", "client", "take_over", "id", "from_run", "frozen")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     ONLY_FIELD_NUMBER: _ClassVar[int]
     CLIENT_FIELD_NUMBER: _ClassVar[int]
     TAKE_OVER_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
+    FROM_RUN_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
     run: str
     checkpoint: str
     only: _containers.RepeatedScalarFieldContainer[str]
     client: int
     take_over: bool
     id: int
-    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., only: _Optional[_Iterable[str]] = ..., client: _Optional[int] = ..., take_over: _Optional[bool] = ..., id: _Optional[int] = ...) -> None: ...
+    from_run: str
+    frozen: bool
+    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., only: _Optional[_Iterable[str]] = ..., client: _Optional[int] = ..., take_over: _Optional[bool] = ..., id: _Optional[int] = ..., from_run: _Optional[str] = ..., frozen: _Optional[bool] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
     __slots__ = ("parameters",)

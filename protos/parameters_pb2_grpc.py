@@ -45,6 +45,21 @@ class ParameterServiceStub:
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.GetRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.GetResponse.FromString,
                 _registered_method=True)
+        self.Write = channel.stream_unary(
+                '/lossd.v1.ParameterService/Write',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.WriteRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.WriteResponse.FromString,
+                _registered_method=True)
+        self.Restore = channel.unary_unary(
+                '/lossd.v1.ParameterService/Restore',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.RestoreRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.RestoreResponse.FromString,
+                _registered_method=True)
+        self.Resize = channel.unary_unary(
+                '/lossd.v1.ParameterService/Resize',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.ResizeRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.ResizeResponse.FromString,
+                _registered_method=True)
         self.List = channel.unary_unary(
                 '/lossd.v1.ParameterService/List',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.ListRequest.SerializeToString,
@@ -75,6 +90,16 @@ class ParameterServiceStub:
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.StepRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.StepResponse.FromString,
                 _registered_method=True)
+        self.Join = channel.unary_unary(
+                '/lossd.v1.ParameterService/Join',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.JoinRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.JoinResponse.FromString,
+                _registered_method=True)
+        self.Rejoin = channel.unary_unary(
+                '/lossd.v1.ParameterService/Rejoin',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.RejoinRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.RejoinResponse.FromString,
+                _registered_method=True)
         self.Settle = channel.unary_unary(
                 '/lossd.v1.ParameterService/Settle',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.SettleRequest.SerializeToString,
@@ -89,6 +114,11 @@ class ParameterServiceStub:
                 '/lossd.v1.ParameterService/Save',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.SaveRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.SaveResponse.FromString,
+                _registered_method=True)
+        self.SaveOnce = channel.unary_unary(
+                '/lossd.v1.ParameterService/SaveOnce',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.SaveOnceRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.SaveOnceResponse.FromString,
                 _registered_method=True)
         self.Load = channel.unary_unary(
                 '/lossd.v1.ParameterService/Load',
@@ -119,7 +149,28 @@ class ParameterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Get(self, request, context):
-        """Reads a tensor, as it is between two steps.
+        """Reads a tensor, some of its rows or its optimizer state, as they are between two steps.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Write(self, request_iterator, context):
+        """Sets a parameter's values or optimizer state in place, whole or not at all. The reply may come early, as Put's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Restore(self, request, context):
+        """The same, from a checkpoint.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resize(self, request, context):
+        """Adds or drops rows at the end of a parameter, in place.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -154,7 +205,7 @@ class ParameterServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Scale(self, request, context):
-        """Multiplies the gradients of a job with one rank, and lets it add to them again after Sync.
+        """Waits for every rank, multiplies and clamps the gradients, and lets the ranks add to them again after Sync.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -167,8 +218,22 @@ class ParameterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Join(self, request, context):
+        """Says that a rank has run out of batches, so that Sync, Scale and Step go on without it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rejoin(self, request, context):
+        """Says that all ranks have, so that those calls wait for every rank again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Settle(self, request, context):
-        """Withdraws a Step, Put or Load that got no answer or, if it is too late for that, gives the answer.
+        """Withdraws a call that got no answer or, if it is too late for that, gives the answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -183,6 +248,13 @@ class ParameterServiceServicer:
 
     def Save(self, request, context):
         """Writes a run's parameters, with their optimizer state, to the server's state folder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SaveOnce(self, request, context):
+        """Writes some parameters under a name that follows from their contents, unless that checkpoint exists.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -222,6 +294,21 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.GetRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.GetResponse.SerializeToString,
             ),
+            'Write': grpc.stream_unary_rpc_method_handler(
+                    servicer.Write,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.WriteRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.WriteResponse.SerializeToString,
+            ),
+            'Restore': grpc.unary_unary_rpc_method_handler(
+                    servicer.Restore,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.RestoreRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.RestoreResponse.SerializeToString,
+            ),
+            'Resize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resize,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.ResizeRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.ResizeResponse.SerializeToString,
+            ),
             'List': grpc.unary_unary_rpc_method_handler(
                     servicer.List,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.ListRequest.FromString,
@@ -252,6 +339,16 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.StepRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.StepResponse.SerializeToString,
             ),
+            'Join': grpc.unary_unary_rpc_method_handler(
+                    servicer.Join,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.JoinRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.JoinResponse.SerializeToString,
+            ),
+            'Rejoin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rejoin,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.RejoinRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.RejoinResponse.SerializeToString,
+            ),
             'Settle': grpc.unary_unary_rpc_method_handler(
                     servicer.Settle,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.SettleRequest.FromString,
@@ -266,6 +363,11 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     servicer.Save,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.SaveRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.SaveResponse.SerializeToString,
+            ),
+            'SaveOnce': grpc.unary_unary_rpc_method_handler(
+                    servicer.SaveOnce,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.SaveOnceRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.SaveOnceResponse.SerializeToString,
             ),
             'Load': grpc.unary_unary_rpc_method_handler(
                     servicer.Load,
@@ -338,6 +440,87 @@ class ParameterService:
             '/lossd.v1.ParameterService/Get',
             lossd_dot_protos_dot_parameters__pb2.GetRequest.SerializeToString,
             lossd_dot_protos_dot_parameters__pb2.GetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Write(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/lossd.v1.ParameterService/Write',
+            lossd_dot_protos_dot_parameters__pb2.WriteRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.WriteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Restore(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Restore',
+            lossd_dot_protos_dot_parameters__pb2.RestoreRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.RestoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Resize',
+            lossd_dot_protos_dot_parameters__pb2.ResizeRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.ResizeResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -511,6 +694,60 @@ class ParameterService:
             _registered_method=True)
 
     @staticmethod
+    def Join(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Join',
+            lossd_dot_protos_dot_parameters__pb2.JoinRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.JoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rejoin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Rejoin',
+            lossd_dot_protos_dot_parameters__pb2.RejoinRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.RejoinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Settle(request,
             target,
             options=(),
@@ -581,6 +818,33 @@ class ParameterService:
             '/lossd.v1.ParameterService/Save',
             lossd_dot_protos_dot_parameters__pb2.SaveRequest.SerializeToString,
             lossd_dot_protos_dot_parameters__pb2.SaveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SaveOnce(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/SaveOnce',
+            lossd_dot_protos_dot_parameters__pb2.SaveOnceRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.SaveOnceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,7 @@
 """What a client needs of the way to its engine."""
 
 import abc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,9 +11,11 @@ from google.protobuf.message import Message
 from lossd.client._results import Results
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import TooLarge
-from lossd.protos.tensors import Array, Slot, Spec
+from lossd.protos.framing import Assembly, chunks_of
+from lossd.protos.tensors import Array, Slot, Spec, dtype_of
 
 Progress: TypeAlias = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
+Upload: TypeAlias = messages.PutRequest | messages.WriteRequest  # the first message of one
 
 
 class Request(NamedTuple):
@@ -22,6 +24,23 @@ class Request(NamedTuple):
     header: bytes  # a CallHeader
     arrays: list[Array]  # the inputs that it sends, in any strides and byte order
     trains: bool = False  # whether the header has tickets
+
+
+class Download(NamedTuple):
+    info: messages.ParameterInfo
+    arrays: dict[str, Array]
+
+    @classmethod
+    def announced_by(cls, first: messages.GetResponse) -> "Download":
+        """With arrays that are yet to be filled."""
+        return cls(first.info, {each.name: allocate(each.shape, dtype_of(each.dtype)) for each in first.tensors})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
+    def assembly(self) -> Assembly:
+        return Assembly(array for array in self.arrays.values() if array.size)
 
 
 class Transport(abc.ABC):
@@ -46,13 +65,13 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def put(
-        self, request: messages.PutRequest, array: Array | None, progress: Progress, timeout: float
+        self, request: Upload, arrays: Sequence[Array], progress: Progress, timeout: float
     ) -> messages.ParameterInfo:
-        """Store an array, or what the request says to draw."""
+        """Make a Put or a Write, with the arrays that the request describes unless the server draws them."""
 
     @abc.abstractmethod
-    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Array:
-        """A copy of a parameter."""
+    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Download:
+        """A copy of a part of a parameter."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -61,8 +80,16 @@ class Transport(abc.ABC):
 
 def set_patience(request: Message, seconds_left: float) -> None:
     """A barrier gives up a little before its call does, so that the caller hears which ranks are missing."""
-    if isinstance(request, messages.SyncRequest | messages.StepRequest):
+    if isinstance(request, messages.SyncRequest | messages.ScaleRequest | messages.StepRequest):
         request.patience = 0.9 * seconds_left
+
+
+def chunks_with_progress(arrays: Sequence[Array], progress: Progress) -> Iterator[Array]:
+    """`progress` hears of each chunk before it leaves, so if it raises, the upload is short of its last bytes."""
+    done, total = 0, sum(array.nbytes for array in arrays)
+    for chunk in chunks_of(array for array in arrays if array.size):
+        progress(done := done + len(chunk), total)
+        yield chunk
 
 
 def allocate(shape: Iterable[int], dtype: np.dtype[Any]) -> Array:

@@ -5,7 +5,7 @@ import concurrent.futures
 import functools
 import queue
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -20,10 +20,9 @@ from lossd.client._concurrency.timers import later
 from lossd.client._results import Results
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Cancelled, DeadlineExceeded, LossdError, Overloaded, Unavailable
-from lossd.protos.framing import chunks_of
-from lossd.protos.tensors import Array, dtype_of
+from lossd.protos.tensors import Array
 
-from .base import Progress, Request, Transport, allocate, expand, set_patience
+from .base import Download, Progress, Request, Transport, Upload, chunks_with_progress, expand, set_patience
 from .retries import Retries
 
 if TYPE_CHECKING:
@@ -86,24 +85,26 @@ class InProcessTransport(Transport):
         return self._run(method, answer, timeout)
 
     def put(
-        self, request: messages.PutRequest, array: Array | None, progress: Progress, timeout: float
+        self, request: Upload, arrays: Sequence[Array], progress: Progress, timeout: float
     ) -> messages.ParameterInfo:
         async def data() -> AsyncIterator[Any]:
-            chunks = _with_progress(array, progress) if array is not None and array.size else iter(())
+            chunks = chunks_with_progress(arrays, functools.partial(_report, progress))
             while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
                 yield chunk
 
-        return self._run("Put", lambda: self._engine.parameters.put(request, data()), timeout)
+        if isinstance(request, messages.PutRequest):
+            return self._run("Put", lambda: self._engine.parameters.put(request, data()), timeout)
+        return self._run("Write", lambda: self._engine.parameters.write(request, data()), timeout)
 
-    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Array:
-        async def copy() -> Array:
-            async with self._engine.parameters.get(request) as (info, chunks):
-                array, done = allocate(info.shape, dtype_of(info.dtype)), 0
+    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Download:
+        async def copy() -> Download:
+            async with self._engine.parameters.get(request) as (first, chunks):
+                download, done = Download.announced_by(first), 0
+                assembly = download.assembly()
                 async for chunk in chunks:
-                    await asyncio.to_thread(np.copyto, array.reshape(-1)[done : done + len(chunk)], chunk)
-                    done += len(chunk)
-                    await asyncio.to_thread(_report, progress, done * array.itemsize, array.nbytes)
-            return array
+                    await asyncio.to_thread(assembly.feed, chunk.view(np.uint8).data)
+                    await asyncio.to_thread(_report, progress, done := done + chunk.nbytes, download.nbytes)
+            return download
 
         return self._run("Get", copy, timeout)
 
@@ -220,10 +221,3 @@ def _report(progress: Progress, done: int, total: int) -> None:
         progress(done, total)
     except BaseException as error:
         raise _FromProgress(error) from None
-
-
-def _with_progress(array: Array, progress: Progress) -> Iterator[Array]:
-    done = 0
-    for chunk in chunks_of([array]):
-        _report(progress, done := done + len(chunk), array.nbytes)
-        yield chunk

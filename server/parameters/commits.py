@@ -1,4 +1,4 @@
-"""What became of recent calls of Put and Load, for a caller whose time ran out before the answer."""
+"""What became of recent puts, loads and writes, for a caller whose time ran out before the answer."""
 
 import contextlib
 from collections import OrderedDict

@@ -18,6 +18,8 @@ from lossd.server.ops.embedding.segments import starts_of_runs
 
 from .locks import RWLock
 from .reservations import OBJECT_BYTES, Reservation, bytes_of
+from .revisions import NO_STATE, History, new_revision
+from .training.joins import Joins
 
 _MOST_RANKS = 2**16
 
@@ -66,8 +68,11 @@ class Round:
     clients: set[int] = field(default_factory=set)
     writes: set[tuple[int, int]] = field(default_factory=set)  # the rank and sequence number of those applied
     withdrawn: set[tuple[int, int]] = field(default_factory=set)  # the same, of steps that must not be
-    collectives: dict[Hashable, Any] = field(default_factory=dict)  # those of `rounds.py` that this parameter leads
+    collectives: dict[Hashable, Any] = field(
+        default_factory=dict
+    )  # those of `collectives.py` that this parameter leads
     scalings: int = 0  # of the gradient, each of which outdates its norm
+    scalings_before: dict[tuple[int, int], int] = field(default_factory=dict)  # each Scale, by rank and sequence
     is_synced: bool = False
     is_void: bool = False
 
@@ -86,27 +91,46 @@ class Parameter:
         self.gradient = None if grad is None else Gradient(grad)
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
+        self.value_history, self.state_history = History(new_revision()), History(NO_STATE)
+        self.joins = Joins()
         self.value_lock, self.grad_lock = RWLock(tier=0), RWLock(tier=1)
         self.incarnation, self.round, self.last_round = secrets.randbits(64), Round(), Round(-1)
         self.lineage = secrets.randbits(64)  # unlike the incarnation, it outlasts a restart
         self.epoch = epoch  # of its last change, or 0 if it cannot change
         self.upload = 0  # the Put that made it or took it over
         self.distribution: Mapping[str, Any] | None = None  # if it was drawn
-        self.saved_in: set[str] | None = None  # the checkpoints that hold its last step, if it has had one
-        self.is_restored = self.is_gone = False
+        self.saved_in: set[str] | None = None  # the checkpoints that hold its last step or write, if it has had one
+        self.is_from_file = self.is_restored = self.is_gone = False
 
     @property
     def trainers(self) -> set[int]:
         return self.round.clients or self.last_round.clients
 
+    @property
+    def revisions(self) -> tuple[int, int]:
+        """Of its values and of its optimizer state."""
+        return self.value_history.revision, self.state_history.revision
+
+    @property
+    def has_gradient(self) -> bool:
+        return bool(self.gradient and self.gradient.openings)
+
+    @property
+    def divisor(self) -> int:
+        """Of the gradient, which is a sum over the ranks, for its mean."""
+        return self.round.world_size - len(self.joins.ranks) * self.joins.divides_by_active_ranks
+
     def needed_bytes(self, state: Collection[str] | None = None) -> int:
         """From the budget, with its own optimizer state or with the given one."""
-        return bytes_of(self.spec, 1 + self.trainable + len(self.state if state is None else state))
+        if state is None:
+            return self.needed_bytes(()) + sum(int(each.nbytes) for each in self.state.values())
+        return bytes_of(self.spec, 1 + self.trainable + len(state))
 
     def has_unsaved_training(self) -> bool:
         return self.saved_in == set()
 
     def start_next_round(self) -> None:
+        self.joins.carry(self.round.writers)
         self.last_round, self.round = self.round, Round(self.round.number + 1)
 
     def drop_arrays(self) -> None:
@@ -125,11 +149,25 @@ class Parameter:
             steps=self.steps,
             algorithm=self.algorithm,
             bytes=max(0, self.memory.nbytes - OBJECT_BYTES),
+            state_names=self.state,
+            is_from_file=self.is_from_file,
+            rejoins=self.joins.rejoins,
         )
 
     def check(self, ticket: pb.Ticket) -> Gradient:
         """Raises unless the ticket is for this round, and its holder is the only one with its rank."""
-        now = self.round
+        now, gradient = self.round, self.check_incarnation(ticket)
+        if ticket.rank in self.joins.ranks and self.joins.admits(ticket):
+            raise Conflict(f"rank {ticket.rank} has joined, so it cannot train {self.name} until it calls rejoin.")
+        if ticket.round != now.number:
+            raise Conflict(
+                f"{self.name} is in round {now.number}, but the call is for round {ticket.round}. Does "
+                "another job train it?"
+            )
+        self.check_job(ticket)
+        return gradient
+
+    def check_incarnation(self, ticket: pb.Ticket) -> Gradient:
         self.check_trainable()
         if not ticket.rank < ticket.world_size <= _MOST_RANKS:
             raise InvalidArgument(
@@ -141,17 +179,16 @@ class Parameter:
                 f"{self.name} is not the one that this job was training: the server has restarted, or it was "
                 "replaced, loaded or taken over. Resume from a checkpoint."
             )
-        if ticket.round != now.number:
-            raise Conflict(
-                f"{self.name} is in round {now.number}, but the call is for round {ticket.round}. Does "
-                "another job train it?"
-            )
-        if now.writers.get(ticket.rank, ticket.writer) != ticket.writer or now.world_size not in (0, ticket.world_size):
+        return self.gradient
+
+    def check_job(self, ticket: pb.Ticket) -> None:
+        now = self.round
+        is_same_rank = now.writers.get(ticket.rank, ticket.writer) == ticket.writer
+        if not (is_same_rank and now.world_size in (0, ticket.world_size) and self.joins.admits(ticket)):
             raise Conflict(
                 f"another job is training {self.name}. Give each job a run of its own, or if the other has "
                 "ended in mid-step, put the parameter with exists='take_over'."
             )
-        return self.gradient
 
     def check_trainable(self) -> None:
         if not self.trainable:

@@ -2,20 +2,22 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.tensors import Array
 
-from . import uploads
+from . import reads, uploads
 from .checkpoints import restarts
 from .checkpoints.claims import Claims
 from .checkpoints.jobs import Heartbeats
 from .checkpoints.runs import Checkpoints
 from .checkpoints.state_folder import StateFolder
+from .editing import restores, writes
+from .editing.edits import Editor
 from .parameter import Name, Parameter
-from .storage import chunks
 from .store import Store, lock_current
 from .training.rounds import Rounds
 
@@ -31,18 +33,22 @@ class ParameterService:
         self._store, self._folder = store, StateFolder(state_dir)
         self._rounds, self._heartbeats, self._claims = Rounds(store), Heartbeats(), Claims(store, self._folder)
         self._checkpoints = Checkpoints(store, self._folder, self._claims, self._heartbeats)
-        self._is_named = False
+        self._editor, self._is_named = Editor(store), False
         self._held = contextlib.ExitStack()
         self.unary: dict[str, Callable[[Any], Awaitable[Any]]] = {
             "List": self._list,
+            "Restore": self._restore,
             "Delete": self._delete,
             "Reserve": self._rounds.reserve,
             "Sync": self._rounds.sync,
             "Scale": self._rounds.scale,
             "Step": self._step,
+            "Join": self._rounds.join,
+            "Rejoin": self._rounds.rejoin,
             "Settle": self._settle,
             "Heartbeat": self._heartbeat,
             "Save": self._save,
+            "SaveOnce": self._save_once,
             "Load": self._load,
             "ListCheckpoints": self._checkpoints.describe,
             "DeleteCheckpoint": self._checkpoints.delete,
@@ -71,14 +77,18 @@ class ParameterService:
         parameter = await uploads.put(self._store, self._claims, request, data)
         return parameter.describe(Name.of(request.parameter))
 
-    @contextlib.asynccontextmanager
-    async def get(
+    async def write(self, request: messages.WriteRequest, data: AsyncIterator[bytes]) -> messages.ParameterInfo:
+        return (await writes.write(self._store, self._editor, self._claims, request, data)).describe()
+
+    def get(
         self, request: messages.GetRequest
-    ) -> AsyncIterator[tuple[messages.ParameterInfo, AsyncIterator[Array]]]:
-        """A parameter's elements in chunks. No step changes them inside the block."""
-        with contextlib.ExitStack() as locks:
-            (parameter,) = await lock_current(lambda: [self._store.find_as_seen(request.parameter)], locks)
-            yield parameter.describe(), _elements(self._store, parameter)
+    ) -> AbstractAsyncContextManager[tuple[messages.GetResponse, AsyncIterator[Array]]]:
+        """The first message, and the elements of its tensors in chunks."""
+        return reads.get(self._store, request)
+
+    async def _restore(self, request: messages.RestoreRequest) -> messages.RestoreResponse:
+        parameter = await restores.restore(self._store, self._editor, self._checkpoints, request)
+        return messages.RestoreResponse(info=parameter.describe())
 
     async def _list(self, request: messages.ListRequest) -> messages.ListResponse:
         store = self._store
@@ -113,10 +123,9 @@ class ParameterService:
         saved = await self._checkpoints.save(request.run, request.checkpoint, request.seen)
         return messages.SaveResponse(parameters=_described(saved))
 
+    async def _save_once(self, request: messages.SaveOnceRequest) -> messages.SaveOnceResponse:
+        checkpoint, saved = await self._checkpoints.save_once(request)
+        return messages.SaveOnceResponse(checkpoint=checkpoint, parameters=_described(saved))
+
     async def _load(self, request: messages.LoadRequest) -> messages.LoadResponse:
         return messages.LoadResponse(parameters=_described(await self._checkpoints.load(request)))
-
-
-async def _elements(store: Store, parameter: Parameter) -> AsyncIterator[Array]:
-    for part in chunks(parameter.value):
-        yield await store.storage.read(parameter.value, part)

@@ -21,6 +21,14 @@ def _assign(backend: Backend, options: None, source: DeviceArray, target: Device
     target[...] = source.astype(target.dtype, copy=False)
 
 
+def _gather(backend: Backend, options: None, source: DeviceArray, rows: DeviceArray, target: DeviceArray) -> None:
+    target[...] = source[rows]
+
+
+def _scatter(backend: Backend, options: None, source: DeviceArray, rows: DeviceArray, target: DeviceArray) -> None:
+    target[rows] = source
+
+
 def set_to(backend: Backend, value: float, array: DeviceArray, rows: DeviceArray | None = None) -> None:
     """A kernel for `sweep`."""
     array[... if rows is None else rows] = value
@@ -34,6 +42,11 @@ def chunks(array: DeviceArray, nbytes: int = CHUNK_BYTES) -> list[slice]:
     """Of its elements, in row-major order."""
     step = nbytes // array.itemsize
     return [slice(start, min(start + step, array.size)) for start in range(0, array.size, step)]
+
+
+def rows_within(nbytes: int, array: DeviceArray) -> int:
+    """How many of its rows fit in so many bytes, or else 1."""
+    return max(1, nbytes // max(1, math.prod(array.shape[1:]) * int(array.itemsize)))
 
 
 def assignment(array: DeviceArray, start: int, source: Array) -> Launch:
@@ -100,10 +113,12 @@ class Storage:
         await self.write(array, 0, elements)
         return array
 
-    async def fill(self, array: DeviceArray, part: slice, read_into: Callable[[Array], None]) -> None:
-        """Set some elements by a function that writes their bytes, on a thread. On the CPU it writes them in place."""
+    async def fill(
+        self, array: DeviceArray, part: slice, dtype: np.dtype[Any], read_into: Callable[[Array], None]
+    ) -> None:
+        """Set some elements by a function that writes their bytes as `dtype`: on a thread, and in place if it can."""
         target = array.reshape(-1)[part]
-        host = target if isinstance(target, np.ndarray) else np.empty(target.shape, target.dtype)
+        host = target if isinstance(target, np.ndarray) and target.dtype == dtype else np.empty(target.shape, dtype)
         await on_thread(read_into, host.view(np.uint8))
         if host is not target:
             await self.write(array, part.start, host)
@@ -120,6 +135,28 @@ class Storage:
         launch = Launch(_assign, None, {}, {"target": host}, {"source": Shared(source)}, 0, joins=False)
         await self._run_one(launch, host.nbytes)
         return host
+
+    async def gather(self, array: DeviceArray, rows: Array) -> Array:
+        """A copy of some rows on the host, as a matrix."""
+        source = as_matrix(array)
+        host = np.empty((len(rows), source.shape[1]), source.dtype)
+        if host.size:
+            launch = Launch(_gather, None, {"rows": rows}, {"target": host}, {"source": Shared(source)}, 0, joins=False)
+            await self._run_one(launch, host.nbytes)
+        return host
+
+    async def scatter(self, array: DeviceArray, rows: Array, source: DeviceArray) -> None:
+        """Set distinct rows to those of another array on the device."""
+        target = as_matrix(array)
+        source, step = source.reshape(len(rows), target.shape[1]), rows_within(self.backend.slice_bytes, array)
+        starts = range(0, len(rows) if source.size else 0, step)
+
+        def launch(index: int) -> Launch:
+            part = slice(starts[index], starts[index] + step)
+            shared = {"source": Shared(source[part]), "target": Shared(target)}
+            return Launch(_scatter, None, {"rows": rows[part]}, {}, shared, 0, joins=False)
+
+        await self.run(Stage(len(starts), source[:step].nbytes, launch))
 
     async def _run_one(self, launch: Launch, nbytes: int) -> None:
         await self.run(Stage(1, nbytes, lambda index: launch))

@@ -21,6 +21,7 @@ from .stream import Stream
 from .unary import Unary
 
 Result = TypeVar("Result")
+Upload = TypeVar("Upload", messages.PutRequest, messages.WriteRequest)
 
 SERVICES = pb.DESCRIPTOR.services_by_name["LossService"], messages.DESCRIPTOR.services_by_name["ParameterService"]
 
@@ -42,6 +43,7 @@ class Services:
         streaming: dict[str, Any] = {
             "Stream": grpc.stream_stream_rpc_method_handler(self._stream),
             "Put": grpc.stream_unary_rpc_method_handler(self._put),
+            "Write": grpc.stream_unary_rpc_method_handler(self._write),
             "Get": grpc.unary_stream_rpc_method_handler(self._get),
         }
         return [
@@ -82,16 +84,20 @@ class Services:
     async def _put(self, requests: object, context: Context) -> bytes:
         async with self._reporter.reporting("Put", context):
             engine = await self._engine()
-            if (first := await _next_put(context)) is None:
-                raise InvalidArgument("the upload ended before its first message.")
-            info = await engine.parameters.put(first, _data_from(first, context))
+            info = await engine.parameters.put(*await _upload(messages.PutRequest, context))
         return messages.PutResponse(info=info).SerializeToString()
+
+    async def _write(self, requests: object, context: Context) -> bytes:
+        async with self._reporter.reporting("Write", context):
+            engine = await self._engine()
+            info = await engine.parameters.write(*await _upload(messages.WriteRequest, context))
+        return messages.WriteResponse(info=info).SerializeToString()
 
     async def _get(self, message: bytes, context: Context) -> None:
         async with self._reporter.reporting("Get", context):
             request, engine = parse(messages.GetRequest, message), await self._engine()
-            async with engine.parameters.get(request) as (info, chunks):
-                await _unless_stalled(context.write(messages.GetResponse(info=info).SerializeToString()))
+            async with engine.parameters.get(request) as (first, chunks):
+                await _unless_stalled(context.write(first.SerializeToString()))
                 async for chunk in chunks:
                     await _unless_stalled(context.write(messages.GetResponse(data=chunk.tobytes()).SerializeToString()))
 
@@ -103,12 +109,18 @@ async def _unless_stalled(transfer: Awaitable[Result]) -> Result:
         raise Unavailable(f"the transfer stood still for {_STALL_SECONDS:g} s.") from None
 
 
-async def _next_put(context: Context) -> messages.PutRequest | None:
-    message = await _unless_stalled(context.read())
-    return None if message is grpc.aio.EOF else parse(messages.PutRequest, message)
+async def _upload(kind: type[Upload], context: Context) -> tuple[Upload, AsyncIterator[bytes]]:
+    """Its first message, and the bytes of all of them."""
 
+    async def next_request() -> Upload | None:
+        message = await _unless_stalled(context.read())
+        return None if message is grpc.aio.EOF else parse(kind, message)
 
-async def _data_from(request: messages.PutRequest | None, context: Context) -> AsyncIterator[bytes]:
-    while request is not None:
-        yield request.data
-        request = await _next_put(context)
+    async def data_from(request: Upload | None) -> AsyncIterator[bytes]:
+        while request is not None:
+            yield request.data
+            request = await next_request()
+
+    if (first := await next_request()) is None:
+        raise InvalidArgument("the upload ended before its first message.")
+    return first, data_from(first)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.servers import Server
-from support.tables import add_ones, new_table
+from support.tables import add_ones, new_table, train
 from typer.testing import CliRunner
 
 from lossd.cli.app import app
@@ -91,3 +91,29 @@ def test_export_asks_where_it_would_have_to_guess_or_overwrite_a_checkpoint(fold
     assert "No such file" in lossd("export", folder, "--run", "", "-o", tmp_path / "absent/out", status=1)
     lossd("export", folder, "last", "--run", LONG, *output)
     assert load_file(tmp_path / "out")["t"] == [40]
+
+
+def test_prune_keeps_each_runs_newest_and_those_with_a_name(tmp_path):
+    saved = {}
+    for run in "a", "b":
+        with connect("inprocess", run=run, state_dir=tmp_path) as client:
+            table = new_table(client)
+            client.save("named")
+            saved[run] = [client.save_once(train(client, table)) for _ in range(3)]
+
+    def left():
+        reports = map(json.loads, lossd("list", tmp_path, "--json").splitlines())
+        return {(each["run"], each["checkpoint"]): each["for_state_dict"] for each in reports}
+
+    before = left()
+    assert before == {(run, name): name != "named" for run, names in saved.items() for name in ["named", *names]}
+    assert lossd("prune", tmp_path, "--keep", 1, "--dry-run").count("would delete") == 4
+    assert left() == before
+    lossd("prune", tmp_path, "--keep", 2, "--run", "a")
+    assert before.keys() - left().keys() == {("a", saved["a"][0])}
+    lossd("prune", tmp_path, "--keep", 1)
+    assert "Choose one with --run" in lossd("delete", tmp_path, "named", status=1)
+    lossd("delete", tmp_path, "named", "--run", "b")
+    assert left().keys() == {("a", "named"), ("a", saved["a"][2]), ("b", saved["b"][2])}
+    lossd("prune", tmp_path, "--keep", 1, "--named")
+    assert left().keys() == {("a", saved["a"][2]), ("b", saved["b"][2])}

@@ -4,13 +4,13 @@ from lossd.server.parameters.training.barrier import Barrier
 def test_it_is_full_only_while_every_rank_waits():
     barrier = Barrier(2)
     barrier.arrive(1, "a")
-    assert (barrier.is_empty(), barrier.is_full()) == (False, False)
+    assert (barrier.waiting(), barrier.is_full()) == ([1], False)
     barrier.arrive(0, "b")
     assert barrier.is_full()
     barrier.leave(1, "a")
     assert not barrier.is_full()
     barrier.leave(0, "b")
-    assert barrier.is_empty()
+    assert not barrier.waiting()
 
 
 def test_a_rank_counts_once_and_stays_until_its_last_call_leaves():

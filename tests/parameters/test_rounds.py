@@ -141,7 +141,6 @@ def test_a_gradient_that_was_measured_can_be_scaled_and_added_to(client):
     assert client.sync([other, table]) == [0, 2.5]
     client.step(table, "sgd", lr=1)
     assert client.get(table)[:, 0].tolist() == [-0.5, -1, 0]
-    assert "world_size of 1" in refusal(client.scale, {client.attach("table", world_size=2): 2})
 
 
 def test_a_flag_is_not_taken_from_text(client):

@@ -9,7 +9,7 @@ import pytest
 
 import lossd.client
 from lossd.client import Client, Overloaded, Results, Unavailable
-from lossd.client._transports.base import Transport
+from lossd.client._transports.base import Download, Transport
 from lossd.client._transports.retries import Retries
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
@@ -43,7 +43,8 @@ def test_a_future_holds_the_error_that_its_transport_raises(transport):
 def test_only_a_long_transfer_shows_a_bar(transport, monkeypatch, capsys, total, progress, shown):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    transport.get.side_effect = lambda request, report, timeout: report(total // 2, total)
+    download = Download(messages.ParameterInfo(), {"value": np.zeros(1)})
+    transport.get.side_effect = lambda request, report, timeout: report(total // 2, total) or download
     Client(transport).get("table", progress=progress)
     assert ("table" in capsys.readouterr().err) == shown
     assert isinstance(transport.get.call_args.args[0], messages.GetRequest)

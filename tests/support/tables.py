@@ -37,3 +37,16 @@ def slow_get(client, name):
         next(replies)
         yield
         replies.cancel()
+
+
+def ranks_of(client, world_size, name="table", rows=3):
+    """Each rank's handle to a new table."""
+    first = new_table(client, name, rows, world_size=world_size)
+    return [first, *[client.attach(name, rank=rank, world_size=world_size) for rank in range(1, world_size)]]
+
+
+def together(call, handles, *arguments, **options):
+    """The result of a non-blocking call that each of these ranks makes."""
+    first, *others = [future.result() for future in [call(each, *arguments, **options) for each in handles]]
+    np.testing.assert_equal(others, [first] * len(others))
+    return first

@@ -2,36 +2,30 @@
 
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from lossd.client._concurrency.signals import receive
-from lossd.client._transports.base import Progress, allocate
+from lossd.client._transports.base import Download, Progress, Upload, chunks_with_progress
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import LossdError
-from lossd.protos.framing import Assembly, chunks_of
-from lossd.protos.tensors import Array, dtype_of
+from lossd.protos.tensors import Array
 
 from .rpcs import finish
 
 
 def upload(
-    first: messages.PutRequest, array: Array | None, progress: Progress, put: Any, **options: Any
+    first: Upload, arrays: Sequence[Array], progress: Progress, put: Any, **options: Any
 ) -> messages.ParameterInfo:
     failures: list[Exception] = []  # of `progress`, which runs on gRPC's thread
 
-    def requests() -> Iterator[messages.PutRequest]:
+    def requests() -> Iterator[Upload]:
         yield first
-        if array is None or not array.size:
-            return
-        done = 0
-        for chunk in chunks_of([array]):
-            try:
-                progress(done := done + len(chunk), array.nbytes)
-            except Exception as error:
-                failures.append(error)
-                return  # short of its last bytes, so the server keeps none
-            yield messages.PutRequest(data=chunk.tobytes())
+        try:
+            for chunk in chunks_with_progress(arrays, progress):
+                yield type(first)(data=chunk.tobytes())
+        except Exception as error:
+            failures.append(error)
 
     call = put.future(requests(), **options)
     finish(call)
@@ -67,19 +61,18 @@ def _read_ahead(call: Iterator[Any]) -> Generator[Any, None, None]:
         wanted.put(False)
 
 
-def download(request: messages.GetRequest, progress: Progress, get: Any, **options: Any) -> Array:
+def download(request: messages.GetRequest, progress: Progress, get: Any, **options: Any) -> Download:
     call = get(request, **options)
     replies = _read_ahead(call)
     try:
-        info = next(replies).info
-        array = allocate(info.shape, dtype_of(info.dtype))
-        assembly, done = Assembly([array]), 0
+        result = Download.announced_by(next(replies))
+        assembly, done = result.assembly(), 0
         for reply in replies:
             assembly.feed(data := reply.data)
-            progress(done := done + len(data), array.nbytes)
+            progress(done := done + len(data), result.nbytes)
     finally:
         call.cancel()
         replies.close()
-    if done < array.nbytes:
-        raise LossdError(f"the download ended after {done} of {array.nbytes} bytes.")
-    return array
+    if done < result.nbytes:
+        raise LossdError(f"the download ended after {done} of {result.nbytes} bytes.")
+    return result

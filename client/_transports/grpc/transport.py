@@ -3,6 +3,7 @@
 import functools
 import queue
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -14,7 +15,7 @@ from lossd.client._concurrency.timers import DeliveryThread
 from lossd.client._environment import File
 from lossd.client._private import PrivateServer
 from lossd.client._results import Results
-from lossd.client._transports.base import Progress, Request, Transport, set_patience
+from lossd.client._transports.base import Download, Progress, Request, Transport, Upload, set_patience
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.addresses import unix_path
 from lossd.protos.errors import Cancelled, InvalidArgument, LossdError
@@ -95,11 +96,12 @@ class GrpcTransport(Transport):
         return self._rpc(method, timeout).run(attempt)
 
     def put(
-        self, request: messages.PutRequest, array: Array | None, progress: Progress, timeout: float
+        self, request: Upload, arrays: Sequence[Array], progress: Progress, timeout: float
     ) -> messages.ParameterInfo:
-        return self._rpc("Put", timeout, large=True).run(functools.partial(upload, request, array, progress))
+        method = "Put" if isinstance(request, messages.PutRequest) else "Write"
+        return self._rpc(method, timeout, large=True).run(functools.partial(upload, request, arrays, progress))
 
-    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Array:
+    def get(self, request: messages.GetRequest, progress: Progress, timeout: float) -> Download:
         return self._rpc("Get", timeout, large=True).run(functools.partial(download, request, progress))
 
     def close(self) -> None:

@@ -3,15 +3,16 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import Array, Slot, Spec
+from lossd.server.parameters.revisions import NO_STATE
 
 from .tensor_files import METADATA, AtomicFile, TensorFile, header_for, in_file_order, reading
 
@@ -40,9 +41,19 @@ class Entry(NamedTuple):
     lineage: int = 0
     distribution: Mapping[str, Any] | None = None
     sharding: Mapping[str, int] | None = None
+    revisions: Sequence[int] | None = None  # of its values and of its optimizer state
 
     def tensors(self) -> list[str]:
         return [self.value, *self.state.values()]
+
+    def frozen(self) -> "Entry":
+        """Its values alone."""
+        revisions = self.revisions and (self.revisions[0], NO_STATE)
+        return self._replace(state={}, trainable=False, algorithm="", steps=0, revisions=revisions)
+
+
+def tensors_of(entries: Iterable[Entry]) -> list[str]:
+    return [key for entry in entries for key in entry.tensors()]
 
 
 class Origin(NamedTuple):
@@ -54,6 +65,7 @@ class Origin(NamedTuple):
     part: int = 0
     parts: int = 1
     epochs: Sequence[int] = ()
+    for_state_dict: bool = False  # whether its name follows from its contents
 
 
 def _block_starts(spec: Spec) -> range:
@@ -130,8 +142,15 @@ class Reader:
             self.read_block(key, index, block := buffer[: starts.stop - starts[index]])
             yield block
 
-    def blocks_of(self, entries: Sequence[Entry], share: slice = slice(None)) -> Iterator[Array]:
-        return (block for entry in entries for key in entry.tensors() for block in self.blocks(key, share))
+    def blocks_of(self, entries: Sequence[Entry]) -> Iterator[Array]:
+        return (block for key in tensors_of(entries) for block in self.blocks(key))
+
+    def revisions(self, entry: Entry) -> tuple[int, int]:
+        """Of its values and of its optimizer state. A file that records none has some of its own."""
+        if entry.revisions is not None:
+            return entry.revisions[0], entry.revisions[1]
+        revision = xxh3_64_intdigest(f"{self._file.identity()} {entry.value}".encode())
+        return revision, revision if entry.steps or entry.state else NO_STATE
 
     def _read_metadata(self, metadata: Mapping[str, str]) -> list[Entry]:
         if (version := metadata.get(_VERSION)) not in ("1", "2"):
@@ -147,7 +166,8 @@ class Reader:
         entries = [Entry(**each) for each in json.loads(metadata[_PARAMETERS])]
         for entry in entries:
             spec = self.specs[entry.value]
-            if any(self.specs[key] != spec for key in entry.state.values()):
+            of_rows = Spec(spec.shape[:1], spec.dtype)
+            if any(self.specs[key] not in (spec, of_rows) for key in entry.state.values()):
                 raise ValueError(f"the state of {quoted(entry.name)} does not match it")
             if entry.trainable and spec.dtype not in (np.float32, np.float64):
                 raise ValueError(f"{quoted(entry.name)} is trainable, but has the type {spec.dtype}")

@@ -34,7 +34,7 @@ async def load_common(store: Store, paths: Sequence[Path]) -> None:
             memory.grow_to(transfers.bytes_for(reader, entries), reader.label)
             for entry in entries:
                 parameter = await transfers.read(store, reader, entry)
-                parameter.epoch = 0
+                parameter.epoch, parameter.is_from_file = 0, True
                 parameter.memory.take(memory, parameter.needed_bytes())
                 for name in entry.name, *names[entry.value][1:]:
                     if store.common.setdefault(name, parameter) is not parameter:

@@ -7,6 +7,8 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 
+from xxhash import xxh3_64_hexdigest
+
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
 from lossd.server.parameters.parameter import Name, Parameter
@@ -16,7 +18,7 @@ from lossd.server.parameters.waiting import on_thread
 
 from . import transfers
 from .claims import Claims
-from .format import Entry, Origin, Reader
+from .format import Entry, Origin, Reader, tensors_of
 from .jobs import Heartbeats, job_of
 from .state_folder import StateFolder
 
@@ -39,6 +41,11 @@ def _label(run: str, checkpoint: str) -> str:
     return f"the checkpoint {quoted(checkpoint)}"
 
 
+def _name_for(parameters: Sequence[Parameter]) -> str:
+    contents = [(each.name.name, each.trainable, each.revisions) for each in parameters]
+    return f"step-{max(each.steps for each in parameters)}-{xxh3_64_hexdigest(repr(contents).encode())[:12]}"
+
+
 class Checkpoints:
     def __init__(self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats) -> None:
         self._store, self._folder, self._claims, self._heartbeats = store, folder, claims, heartbeats
@@ -47,41 +54,56 @@ class Checkpoints:
         self._run_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def save(self, run: str, checkpoint: str, seen: Sequence[messages.SaveRequest.Seen] = ()) -> list[Parameter]:
-        label, store = _label(run, checkpoint), self._store
+        _label(run, checkpoint)
         async with self._lock_of(run):
             with contextlib.ExitStack() as locks:
-                if not (parameters := await lock_current(lambda: store.of_run(run), locks)):
+                if not (parameters := await lock_current(lambda: self._store.of_run(run), locks)):
                     raise NotFound(f"the run {quoted(run)} has no parameters to save.")
                 for each in seen:
                     self._check_seen(each)
-                holders = [each.saved_in for each in parameters if each.saved_in is not None]
-                with on_disk(f"write {label}"), self._claims.for_writing(run):
-                    origin, path = (
-                        Origin(run, checkpoint, secrets.token_hex(8)),
-                        self._folder.checkpoint(run, checkpoint),
-                    )
-                    await transfers.write(store.storage, parameters, locks, origin, path)
-            self._forget(run, checkpoint)
-            for names in holders:
-                names.add(checkpoint)
+                await self._write(parameters, locks, run, checkpoint)
         return parameters
 
-    async def load(self, request: messages.LoadRequest) -> list[Parameter]:
-        run, label = request.run, _label(request.run, request.checkpoint)
-        path = self._folder.checkpoint(run, request.checkpoint)
+    async def save_once(self, request: messages.SaveOnceRequest) -> tuple[str, list[Parameter]]:
+        """The checkpoint's name, and what it holds."""
+        run, names = request.run, [Name(request.run, name) for name in sorted(set(request.names))]
+        if not names:
+            raise InvalidArgument("there are no parameters to save.")
+        for name in names:
+            self._store.check_own(name)
         async with self._lock_of(run):
-            with on_disk(f"find {label}"):
-                if not path.exists():
-                    raise NotFound(
-                        f"the run {quoted(run)} has no checkpoint {quoted(request.checkpoint)} in the server's state "
-                        f"folder, {self._folder.path}."
-                    )
-            with Reader(path, label) as reader, contextlib.ExitStack() as stack:
-                source = _Checkpoint(self._store, self._heartbeats, reader, request)
+            with contextlib.ExitStack() as locks:
+                await lock_current(lambda: self._store.named(names), locks)
+                for each in request.seen:
+                    self._check_seen(each)
+                checkpoint = _name_for(parameters := list(map(self._store.find, names)))
+                if not self._exists(run, checkpoint):
+                    await self._write(parameters, locks, run, checkpoint, for_state_dict=True)
+                    return checkpoint, parameters
+                for parameter in parameters:
+                    if parameter.saved_in is not None:
+                        parameter.saved_in.add(checkpoint)
+        return checkpoint, parameters
+
+    async def load(self, request: messages.LoadRequest) -> list[Parameter]:
+        check_name("run", request.run, may_be_empty=True)
+        from_run = request.from_run if request.HasField("from_run") else request.run
+        async with self._lock_of(request.run):
+            with self.open(from_run, request.checkpoint) as reader, contextlib.ExitStack() as stack:
+                source = _Checkpoint(self._store, self._heartbeats, reader, request, is_own=from_run == request.run)
                 if any(entry.trainable for entry in source.entries):
-                    stack.enter_context(self._claims.for_training(run))
+                    stack.enter_context(self._claims.for_training(request.run))
                 await source.may_replace()
                 return await replace(self._store, source)
+
+    def open(self, run: str, checkpoint: str) -> Reader:
+        if not self._exists(run, checkpoint):
+            raise NotFound(
+                f"the run {quoted(run)} has no checkpoint {quoted(checkpoint)} in the server's state folder, "
+                f"{self._folder.path}. If it was saved, the server no longer has it: it was deleted or pruned, or "
+                "the server had another folder then."
+            )
+        return Reader(self._folder.checkpoint(run, checkpoint), _label(run, checkpoint))
 
     async def describe(self, request: messages.ListCheckpointsRequest) -> messages.ListCheckpointsResponse:
         with on_disk("list the checkpoints"):
@@ -104,6 +126,28 @@ class Checkpoints:
         """One rank deletes a parameter for all, so the others may then save without it."""
         if parameter.trainers and parameter.trainers <= job_of(client, self._store.of_run(parameter.name.run)):
             self._deleted_by_their_job.append(parameter.lineage)
+
+    def _exists(self, run: str, checkpoint: str) -> bool:
+        with on_disk(f"find {_label(run, checkpoint)}"):
+            return self._folder.checkpoint(run, checkpoint).exists()
+
+    async def _write(
+        self,
+        parameters: Sequence[Parameter],
+        locks: contextlib.ExitStack,
+        run: str,
+        checkpoint: str,
+        *,
+        for_state_dict: bool = False,
+    ) -> None:
+        holders = [each.saved_in for each in parameters if each.saved_in is not None]
+        origin = Origin(run, checkpoint, secrets.token_hex(8), for_state_dict=for_state_dict)
+        with on_disk(f"write {_label(run, checkpoint)}"), self._claims.for_writing(run):
+            path = self._folder.checkpoint(run, checkpoint)
+            await transfers.write(self._store.storage, parameters, locks, origin, path)
+        self._forget(run, checkpoint)
+        for names in holders:
+            names.add(checkpoint)
 
     def _lock_of(self, run: str) -> asyncio.Lock:
         return self._run_locks.setdefault(run, asyncio.Lock())
@@ -130,9 +174,14 @@ class Checkpoints:
 
 
 class _Checkpoint(Source):
-    def __init__(self, store: Store, heartbeats: Heartbeats, reader: Reader, request: messages.LoadRequest) -> None:
+    def __init__(
+        self, store: Store, heartbeats: Heartbeats, reader: Reader, request: messages.LoadRequest, *, is_own: bool
+    ) -> None:
         self._store, self._heartbeats, self._reader, self._request = store, heartbeats, reader, request
-        held = {entry.name: entry._replace(run=request.run) for entry in reader.entries}  # it may be another run's copy
+        held = {entry.name: entry._replace(run=request.run) for entry in reader.entries}  # it may be another run's
+        if request.frozen:
+            held = {name: entry.frozen() for name, entry in held.items()}
+        self._saved_in = {request.checkpoint} if is_own else None
         if missing := [name for name in request.only if name not in held]:
             raise NotFound(f"{reader.label} has no parameter {quoted(missing[0])}.")
         self.entries: list[Entry] = [held[name] for name in dict.fromkeys(request.only or held)]
@@ -152,10 +201,10 @@ class _Checkpoint(Source):
         return True
 
     async def secure(self) -> None:
-        await transfers.verify(self._store.storage, self._reader, self.entries)
+        await transfers.verify(self._store.storage, self._reader, tensors_of(self.entries))
 
     async def build(self) -> list[Parameter]:
         parameters = [await transfers.read(self._store, self._reader, entry) for entry in self.entries]
         for parameter in parameters:
-            parameter.saved_in = {self._request.checkpoint} if parameter.steps else None
+            parameter.saved_in = set(self._saved_in) if self._saved_in and parameter.steps else None
         return parameters

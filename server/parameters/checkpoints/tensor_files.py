@@ -67,6 +67,11 @@ class TensorFile:
     def close(self) -> None:
         self._file.close()
 
+    def identity(self) -> tuple[int, ...]:
+        """It differs for any other file, and once this one has changed."""
+        facts = os.fstat(self._file.fileno())
+        return facts.st_dev, facts.st_ino, facts.st_size, facts.st_ctime_ns
+
     def read_into(self, key: str, offset: int, buffer: Array) -> None:
         """Fill a buffer with a tensor's bytes from `offset` on. Threads may do so side by side."""
         start = len(self.header) + self._tensors[key]["data_offsets"][0] + offset

@@ -11,6 +11,7 @@ import numpy as np
 
 from lossd.protos.tensors import Spec
 from lossd.server.kernels import DeviceArray
+from lossd.server.ops.core.stages import byte_count, sizes
 from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.reservations import bytes_of
 from lossd.server.parameters.storage import Storage, chunks
@@ -35,6 +36,7 @@ def _entry(parameter: Parameter) -> Entry:
         epoch=parameter.epoch,
         lineage=parameter.lineage,
         distribution=parameter.distribution,
+        revisions=parameter.revisions,
     )
 
 
@@ -43,11 +45,10 @@ async def write(
 ) -> None:
     """Replace a file, whole or not at all. The parameters' `locks` are released before the wait for the disk."""
     entries = list(map(_entry, parameters))
-    specs: dict[str, Spec] = {}
     arrays: dict[str, DeviceArray] = {}
     for entry, parameter in zip(entries, parameters, strict=True):
-        specs |= dict.fromkeys(entry.tensors(), parameter.spec)
         arrays.update(zip(entry.tensors(), [parameter.value, *parameter.state.values()], strict=True))
+    specs = {key: Spec(array.shape, array.dtype) for key, array in arrays.items()}
     with contextlib.closing(AtomicFile(path)) as output:
         writer = Writer(output.file, origin, entries, specs)
         for key in writer.specs:
@@ -61,7 +62,8 @@ async def write(
 
 
 def bytes_for(reader: Reader, entries: Sequence[Entry]) -> int:
-    return sum(bytes_of(reader.specs[each.value], each.trainable + len(each.tensors())) for each in entries)
+    state = sum(byte_count(reader.specs[key]) for each in entries for key in each.state.values())
+    return state + sum(bytes_of(reader.specs[each.value], 1 + each.trainable) for each in entries)
 
 
 async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:
@@ -69,30 +71,36 @@ async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:
     parameter = await store.blank(Name(entry.run, entry.name), reader.specs[entry.value], trainable=entry.trainable)
     parameter.algorithm, parameter.steps = entry.algorithm, entry.steps
     parameter.distribution = entry.distribution
-    await _fill(store.storage, parameter.value, reader, entry.value)
+    for history, revision in zip(
+        (parameter.value_history, parameter.state_history), reader.revisions(entry), strict=True
+    ):
+        history.change(revision)
+    await fill(store.storage, parameter.value, reader, entry.value)
     for name, key in entry.state.items():
-        parameter.state[name] = await store.storage.full(parameter.value.shape, parameter.value.dtype)
-        await _fill(store.storage, parameter.state[name], reader, key)
+        parameter.state[name] = await store.storage.full(sizes(reader.specs[key]), parameter.value.dtype)
+        await fill(store.storage, parameter.state[name], reader, key)
     return parameter
 
 
-async def verify(storage: Storage, reader: Reader, entries: Sequence[Entry]) -> None:
-    await _side_by_side(storage, functools.partial(_verify_share, reader, entries))
+async def verify(storage: Storage, reader: Reader, keys: Sequence[str]) -> None:
+    await _side_by_side(storage, functools.partial(_verify_share, reader, keys))
 
 
-async def _verify_share(reader: Reader, entries: Sequence[Entry], share: slice) -> None:
-    blocks = reader.blocks_of(entries, share)
+async def _verify_share(reader: Reader, keys: Sequence[str], share: slice) -> None:
+    blocks = (block for key in keys for block in reader.blocks(key, share))
     while await on_thread(next, blocks, None) is not None:
         pass
 
 
-async def _fill(storage: Storage, array: DeviceArray, reader: Reader, key: str) -> None:
+async def fill(storage: Storage, array: DeviceArray, reader: Reader, key: str) -> None:
+    """Set an array to a tensor of its size, in any type."""
     await _side_by_side(storage, functools.partial(_fill_share, storage, array, reader, key))
 
 
 async def _fill_share(storage: Storage, array: DeviceArray, reader: Reader, key: str, share: slice) -> None:
-    for index, part in list(enumerate(chunks(array, BLOCK_BYTES)))[share]:
-        await storage.fill(array, part, functools.partial(reader.read_block, key, index))
+    saved = reader.specs[key].dtype
+    for index, part in list(enumerate(chunks(array, BLOCK_BYTES // saved.itemsize * array.itemsize)))[share]:
+        await storage.fill(array, part, saved, functools.partial(reader.read_block, key, index))
 
 
 async def _side_by_side(storage: Storage, work: Callable[[slice], Coroutine[None, None, None]]) -> None:

@@ -1,13 +1,16 @@
 """Which ranks wait for each other. Plain bookkeeping: no tasks and no clock."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Set
 from typing import Generic, TypeVar
 
 Call = TypeVar("Call", bound=Hashable)
 
 
 class Barrier(Generic[Call]):
-    """It is full while every rank has a call in it. A rank has several if a call that is sent again meets its first."""
+    """It is full while every rank but the `joined` ones has a call in it.
+
+    A rank has several if a call that is sent again meets its first.
+    """
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
@@ -27,13 +30,16 @@ class Barrier(Generic[Call]):
     def calls_of(self, rank: int) -> set[Call]:
         return set(self._waiting.get(rank, ()))
 
-    def is_empty(self) -> bool:
-        return not self._waiting
+    def waiting(self) -> list[int]:
+        return sorted(self._waiting)
 
-    def is_full(self) -> bool:
-        return len(self._waiting) == self._world_size
+    def has_come(self, rank: int) -> bool:
+        return rank in self._came
 
-    def missing(self) -> list[int]:
+    def is_full(self, joined: Set[int] = frozenset()) -> bool:
+        return bool(self._waiting) and len(self._waiting) + len(joined - self._waiting.keys()) == self._world_size
+
+    def missing(self, joined: Set[int] = frozenset()) -> list[int]:
         """The ranks that never came or, if all did, those that have left."""
-        present = self._came if len(self._came) < self._world_size else self._waiting.keys()
-        return [rank for rank in range(self._world_size) if rank not in present]
+        absent = [rank for rank in range(self._world_size) if rank not in self._waiting and rank not in joined]
+        return [rank for rank in absent if rank not in self._came] or absent

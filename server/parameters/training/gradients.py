@@ -2,17 +2,21 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray
 from lossd.server.parameters.parameter import Gradient, Name, Parameter
 from lossd.server.parameters.reservations import Reservation
+from lossd.server.parameters.revisions import NO_STATE
 from lossd.server.parameters.storage import Storage, set_to, sweep
 from lossd.server.parameters.store import Store, lock_current
 
-from .optimizers import Rule
+from .optimizers import Rule, Scaling
 from .updates import ParameterUpdate, apply
 
 
@@ -20,40 +24,53 @@ def _squared_norm(backend: Backend, options: None, **arrays: Any) -> None:
     backend.squared_norm(**arrays)
 
 
-def _multiply(backend: Backend, factor: float, array: DeviceArray, rows: DeviceArray | None = None) -> None:
-    array[... if rows is None else rows] *= factor
+def _largest_magnitude(
+    backend: Backend, options: None, source: DeviceArray, out: DeviceArray, rows: DeviceArray | None = None
+) -> None:
+    out[...] = abs(source if rows is None else source[rows]).max()
+
+
+def _scale(backend: Backend, scaling: Scaling, array: DeviceArray, rows: DeviceArray | None = None) -> None:
+    (factor, low, high), part, where = scaling, ... if rows is None else rows, backend.xp.where
+    array[part] *= factor
+    if (low, high) != (-math.inf, math.inf):
+        scaled = array[part]
+        array[part] = where(scaled < low, low, where(scaled > high, high, scaled))
 
 
 def _with_gradient(parameter: Parameter) -> Gradient | None:
-    return parameter.gradient if parameter.gradient and parameter.gradient.openings else None
+    return parameter.gradient if parameter.has_gradient else None
 
 
-async def measure(store: Store, parameters: Sequence[Parameter]) -> list[float]:
-    """The squared norm of each gradient's mean over the ranks."""
-    norms = []
+async def measure(store: Store, parameters: Sequence[Parameter], *, maximum: bool) -> list[float]:
+    """The squared norm of each gradient's mean over the ranks, or its largest magnitude."""
+    sizes, kernel = [], _largest_magnitude if maximum else _squared_norm
     for parameter in parameters:
         parameter.check_whole()
         parts: list[Array] = []
         if gradient := _with_gradient(parameter):
             rows = await asyncio.to_thread(gradient.rows)
-            arrays = {"source": gradient.array}
-            await store.storage.run(sweep(store.storage.backend, _squared_norm, None, arrays, rows, parts))
-        norms.append(sum(part.item() for part in parts) / parameter.round.world_size**2)
+            await store.storage.run(sweep(store.storage.backend, kernel, None, {"source": gradient.array}, rows, parts))
+        if maximum:
+            sizes.append(float(np.max(parts, initial=0)) / parameter.divisor)
+        else:
+            sizes.append(sum(part.item() for part in parts) / parameter.divisor**2)
     for parameter in parameters:
         parameter.round.is_synced = True
-    return norms
+    return sizes
 
 
-async def scale(store: Store, parameters: Sequence[Parameter], factors: Sequence[float]) -> None:
-    """Multiply their gradients, which may then be added to and measured again."""
+async def scale(store: Store, parameters: Sequence[Parameter], scalings: Sequence[Scaling]) -> None:
+    """Multiply and clamp their gradients, which may then be added to and measured again."""
     for parameter in parameters:
         parameter.check_whole()
     for parameter in parameters:
         parameter.round.is_void = True  # until all are scaled
-    for parameter, factor in zip(parameters, factors, strict=True):
-        if factor != 1 and (gradient := _with_gradient(parameter)):
+    for parameter, (factor, low, high) in zip(parameters, scalings, strict=True):
+        of_sum = Scaling(factor, low * parameter.divisor, high * parameter.divisor)
+        if of_sum != Scaling(1) and (gradient := _with_gradient(parameter)):
             arrays = {"array": gradient.array}
-            await store.storage.run(sweep(store.storage.backend, _multiply, factor, arrays, gradient.rows()))
+            await store.storage.run(sweep(store.storage.backend, _scale, of_sum, arrays, gradient.rows()))
     for parameter in parameters:
         parameter.round.is_void = parameter.round.is_synced = False
         parameter.round.scalings += 1
@@ -102,7 +119,9 @@ async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Ru
         parameter.check_whole()
     ruled = dict(zip(parameters, rules, strict=True))
     updates = [
-        ParameterUpdate(each, gradient, rule) for each, rule in ruled.items() if (gradient := _with_gradient(each))
+        ParameterUpdate(each, each.gradient, rule)
+        for each, rule in ruled.items()
+        if each.gradient and (each.has_gradient or rule.zero_if_missing)
     ]
     with _memory_for(store, {update.parameter: update.state_names for update in updates}):
         for update in updates:
@@ -110,7 +129,8 @@ async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Ru
         await apply(store, updates)
         for parameter, rule in ruled.items():
             if rule.restart:
-                parameter.state, parameter.steps = {}, 0
+                parameter.state, parameter.algorithm, parameter.steps = {}, "", 0
+                parameter.state_history.change(NO_STATE)
                 parameter.memory.shrink_to(parameter.needed_bytes(rule.state_names()))
         for update in updates:
             update.record(store.epochs[-1])

@@ -1,7 +1,7 @@
 """The five optimizers: PyTorch's options and formulas, as coefficients for one kernel."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from lossd.protos import parameters_pb2 as messages
@@ -82,19 +82,37 @@ _ALGORITHMS: dict[str, tuple[Callable[[Attributes, int], Step], tuple[Attribute,
 }
 
 
+def checked_algorithm(name: str) -> str:
+    if (algorithm := name.lower().replace("_", "")) not in _ALGORITHMS:
+        raise InvalidArgument(f"the optimizer is {quoted(name)}, but must be one of {', '.join(_ALGORITHMS)}.")
+    return algorithm
+
+
+def state_shape(algorithm: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """That of each array of state, for a parameter of this shape."""
+    return shape[:1] if algorithm == "rowwiseadagrad" else shape
+
+
+def check_state_names(algorithm: str, names: Collection[str]) -> None:
+    """Raises unless steps could have left these arrays."""
+    make, attributes = _ALGORITHMS[algorithm]
+    defaults = {each.name: each.default for each in attributes}
+    least, most = (list(make(defaults | more, 1).state.values()) for more in ({}, {"momentum": 1, "amsgrad": True}))
+    if not set(least) <= set(names) <= set(most):
+        expected = f"{least}" if least == most else f"{least} or {most}"
+        raise InvalidArgument(f"the state of {algorithm} has the arrays {expected}; got {quoted(list(names))}.")
+
+
 class Rule(NamedTuple):
     algorithm: str
     options: Attributes
     scale: float
     restart: bool
+    zero_if_missing: bool
 
     @classmethod
     def of(cls, message: messages.Rule) -> "Rule":
-        algorithm = message.algorithm.lower().replace("_", "")
-        if algorithm not in _ALGORITHMS:
-            raise InvalidArgument(
-                f"the optimizer is {quoted(message.algorithm)}, but must be one of {', '.join(_ALGORITHMS)}."
-            )
+        algorithm = checked_algorithm(message.algorithm)
         problems: list[str] = []
         options = check_attributes(_ALGORITHMS[algorithm][1], decode_attributes(message.options), problems)
         scale = message.scale if message.HasField("scale") else 1.0
@@ -104,12 +122,12 @@ class Rule(NamedTuple):
             problems.append(f"scale is {scale}, but must be finite. To drop the gradient, skip the step.")
         if problems:
             raise InvalidArgument(f"{algorithm}: " + "\n".join(problems))
-        return cls(algorithm, options, scale, message.restart)
+        return cls(algorithm, options, scale, message.restart, message.zero_if_missing)
 
-    def step(self, number: int, world_size: int) -> Step:
+    def step(self, number: int, divisor: int) -> Step:
         """Steps count from 1. The gradient is a sum over the ranks, of which the step takes the mean."""
         step = _ALGORITHMS[self.algorithm][0](self.options, number)
-        scale = (-self.scale if self.options["maximize"] else self.scale) / world_size
+        scale = (-self.scale if self.options["maximize"] else self.scale) / divisor
         return step._replace(update=step.update._replace(scale=scale))
 
     def state_names(self) -> list[str]:
@@ -117,4 +135,28 @@ class Rule(NamedTuple):
 
     def agrees(self, other: "Rule") -> bool:
         """Ranks may round their gradients' norm differently, and so their scale."""
-        return self._replace(scale=0) == other._replace(scale=0) and math.isclose(self.scale, other.scale, rel_tol=1e-4)
+        mine, theirs = (each._replace(scale=0, zero_if_missing=False) for each in (self, other))
+        return mine == theirs and _is_same_factor(self.scale, other.scale)
+
+
+class Scaling(NamedTuple):
+    """Turns a gradient's mean g into clamp(factor·g, low, high)."""
+
+    factor: float
+    low: float = -math.inf
+    high: float = math.inf
+
+    @classmethod
+    def of(cls, factor: float, bounds: messages.ScaleRequest.Bounds | None) -> "Scaling":
+        if bounds is None:
+            return cls(factor)
+        if not bounds.low <= 0 <= bounds.high:
+            raise InvalidArgument(f"the bounds are ({bounds.low}, {bounds.high}), but need low <= 0 <= high.")
+        return cls(factor, bounds.low, bounds.high)
+
+    def agrees(self, other: "Scaling") -> bool:
+        return all(map(_is_same_factor, self, other))
+
+
+def _is_same_factor(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-4) or (math.isnan(one) and math.isnan(other))

@@ -1,92 +1,22 @@
-"""The calls that all ranks make together in a round: each waits for the others, and then the work is done once."""
+"""The calls that make up a round of training, but for those that add to gradients."""
 
-import asyncio
-import functools
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Sequence
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import Cancelled, Conflict, DeadlineExceeded, InvalidArgument, LossdError
-from lossd.server.parameters.locks import holding
-from lossd.server.parameters.parameter import Name
+from lossd.protos.errors import InvalidArgument
+from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.store import Store
-from lossd.server.parameters.waiting import to_the_end
-from lossd.server.telemetry.failures import as_failure
 
 from . import gradients
-from .barrier import Barrier
-from .optimizers import Rule
-
-Result = TypeVar("Result")
-
-_MOST_RANKS_NAMED = 16
-
-
-class _Collective:
-    """Until it has begun, any rank can stop it by leaving. From then on it runs to its end, and answers again."""
-
-    def __init__(self, world_size: int, rules: Sequence[Rule]) -> None:
-        self.rules, self.has_begun = rules, False
-        self.barrier: Barrier[asyncio.Future[None]] = Barrier(world_size)  # a call's future ends its wait
-        self.writers: set[tuple[int, ...]] = set()  # each rank that came, with those of its tickets
-        self.work: asyncio.Task[None] | None = None
-        self.outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()  # a result or a LossdError
-
-    def has_failed(self) -> bool:
-        return self.outcome.done() and isinstance(self.outcome.result(), LossdError)
-
-    def leave(self, rank: int, call: asyncio.Future[None]) -> None:
-        self.barrier.leave(rank, call)
-        if self.work and not self.has_begun and not self.barrier.is_full():
-            self.work.cancel()
-            self.work = None
-
-    async def result(self) -> Any:
-        if isinstance(outcome := await asyncio.shield(self.outcome), LossdError):
-            raise type(outcome)(*outcome.args)
-        return outcome
-
-
-class _Request:
-    """One rank's tickets, and the collective that they lead to."""
-
-    def __init__(self, store: Store, kind: str, tickets: Sequence[pb.Ticket]) -> None:
-        self.kind, self.tickets = kind, tickets
-        self.parameters = parameters = [store.find(Name.of(ticket.parameter)) for ticket in tickets]
-        if len(set(parameters)) < len(parameters) or len({(each.rank, each.world_size) for each in tickets}) != 1:
-            raise InvalidArgument(f"{kind} needs one or more different parameters, all with one rank and world_size.")
-        first, lead = tickets[0], parameters[0]
-        self.rank, self.world_size, self.id = first.rank, first.world_size, (first.rank, first.sequence)
-        self.writers = self.rank, *[ticket.writer for ticket in tickets]
-        scalings = sum(each.round.scalings for each in parameters) if kind == "Sync" else 0
-        self.key: Hashable = kind, self.world_size, scalings, *[(each.incarnation, each.round) for each in tickets]
-        # Other ranks may be a round ahead of one that lost its answer.
-        self.round = lead.last_round if first.round == lead.last_round.number else lead.round
-
-    def collective(self) -> _Collective | None:
-        found: _Collective | None = self.round.collectives.get(self.key)
-        return None if found is None or found.has_failed() else found
-
-    def begun(self) -> _Collective | None:
-        """The collective, if it has begun with this rank in it."""
-        found = self.collective()
-        return found if found and found.has_begun and self.writers in found.writers else None
-
-    def check(self) -> None:
-        for parameter, ticket in zip(self.parameters, self.tickets, strict=True):
-            parameter.check(ticket)
-
-    def enrol(self) -> None:
-        self.check()
-        for parameter, ticket in zip(self.parameters, self.tickets, strict=True):
-            parameter.enrol(ticket)
+from .collectives import Collectives, Request, Terms
+from .optimizers import Rule, Scaling
 
 
 class Rounds:
     def __init__(self, store: Store) -> None:
-        self._store = store
-        self._working: set[asyncio.Task[None]] = set()
+        self._store, self._collectives = store, Collectives()
 
     async def reserve(self, message: messages.ReserveRequest) -> messages.ReserveResponse:
         if len(message.rules) != len(message.parameters):
@@ -97,126 +27,79 @@ class Rounds:
         return messages.ReserveResponse()
 
     async def sync(self, message: messages.SyncRequest) -> messages.SyncResponse:
-        request = _Request(self._store, "Sync", message.tickets)
-        measure = functools.partial(gradients.measure, self._store, request.parameters)
-        return messages.SyncResponse(squared_norms=await self._join(request, [], message.patience, measure))
+        request = Request(self._store, "Sync", message.tickets, message.maximum)
+
+        async def measure(terms: list[Terms]) -> list[float]:
+            return await gradients.measure(self._store, request.parameters, maximum=message.maximum)
+
+        sizes = await self._collectives.meet(request, [], message.patience, measure)
+        return messages.SyncResponse(maxima=sizes) if message.maximum else messages.SyncResponse(squared_norms=sizes)
 
     async def scale(self, message: messages.ScaleRequest) -> messages.ScaleResponse:
-        request = _Request(self._store, "Scale", message.tickets)
-        if request.world_size != 1 or len(message.factors) != len(message.tickets):
-            raise InvalidArgument("Scale needs a world_size of 1, and a factor for each ticket.")
-        with await holding(exclusive=[each.grad_lock for each in request.parameters]):
-            request.enrol()
-            if request.id not in request.round.writes:
-                request.round.writes.add(request.id)
-                await to_the_end(gradients.scale(self._store, request.parameters, message.factors))
+        if len(message.factors) != len(message.tickets) or len(message.bounds) not in (0, len(message.tickets)):
+            raise InvalidArgument("Scale needs a factor for each ticket, and bounds for each or for none.")
+        scalings = [Scaling.of(*each) for each in itertools.zip_longest(message.factors, message.bounds)]
+        request = Request(self._store, "Scale", message.tickets)
+
+        async def scale(terms: list[Terms]) -> None:
+            await gradients.scale(self._store, request.parameters, terms[0])
+
+        await self._collectives.meet(request, scalings, message.patience, scale)
         return messages.ScaleResponse()
 
     async def step(self, message: messages.StepRequest) -> messages.StepResponse:
         rules = list(map(Rule.of, message.rules))
         if rules and len(rules) != len(message.tickets):
             raise InvalidArgument(f"there are {len(rules)} rules for {len(message.tickets)} tickets.")
-        request = _Request(self._store, "Step", message.tickets)
+        request = Request(self._store, "Step", message.tickets)
 
-        async def decide() -> list[messages.ParameterInfo]:
+        async def decide(terms: list[Terms]) -> list[messages.ParameterInfo]:
             if rules:
-                await gradients.step(self._store, request.parameters, rules)
+                await gradients.step(self._store, request.parameters, list(map(_merged, zip(*terms, strict=True))))
             else:
                 await gradients.end_round(self._store.storage, request.parameters)
             return [parameter.describe() for parameter in request.parameters]
 
-        if request.id in request.round.withdrawn:
-            raise _withdrawn()
-        return messages.StepResponse(parameters=await self._join(request, rules, message.patience, decide))
+        return messages.StepResponse(parameters=await self._collectives.meet(request, rules, message.patience, decide))
 
     async def settle(self, message: messages.SettleRequest) -> messages.SettleResponse:
-        request = _Request(self._store, "Step", message.tickets)
-        if collective := request.begun():
-            await asyncio.wait([collective.outcome])
-            if not collective.has_failed():
-                return messages.SettleResponse(parameters=collective.outcome.result())
-        request.check()
-        request.round.withdrawn.add(request.id)  # in case it is still on its way
-        if collective := request.collective():
-            for call in collective.barrier.calls_of(request.rank):
-                collective.leave(request.rank, call)
-                call.set_result(None)
-        return messages.SettleResponse()
+        request = Request(self._store, "Step", message.tickets)
+        return messages.SettleResponse(parameters=await self._collectives.settle(request))
+
+    async def join(self, message: messages.JoinRequest) -> messages.JoinResponse:
+        counted = self._with_rejoins("Join", message)
+        news = [(parameter, ticket) for parameter, ticket, count in counted if parameter.joins.is_news(ticket, count)]
+        for parameter, ticket in news:
+            parameter.check(ticket)
+        for parameter, ticket in news:
+            parameter.joins.join(ticket, divide_by_active_ranks=message.divide_by_active_ranks)
+        self._collectives.reconsider()
+        return messages.JoinResponse()
+
+    async def rejoin(self, message: messages.RejoinRequest) -> messages.RejoinResponse:
+        counted = self._with_rejoins("Rejoin", message)
+        for parameter, _, count in counted:
+            parameter.joins.rejoin(count)
+        self._collectives.reconsider()
+        return messages.RejoinResponse(parameters=[parameter.describe() for parameter, _, _ in counted])
 
     async def finish(self) -> None:
         """Wait for the work that has begun."""
-        await asyncio.gather(*self._working, return_exceptions=True)
+        await self._collectives.finish()
 
-    async def _join(
-        self, request: _Request, rules: Sequence[Rule], patience: float, work: Callable[[], Awaitable[Result]]
-    ) -> Result:
-        if not (collective := request.begun()):
-            request.enrol()
-            collective = request.collective() or _Collective(request.world_size, rules)
-            request.round.collectives[request.key] = collective
-        if len(rules) != len(collective.rules) or not all(map(Rule.agrees, rules, collective.rules)):
-            disagreement = Conflict(
-                f"the ranks disagree on the step of {request.parameters[0].name}: on whether to skip it, or on its "
-                "options."
-            )
-            if collective.has_begun:
-                raise disagreement
-            collective.outcome.set_result(disagreement)
-        if not collective.has_begun:
-            await self._wait_to_begin(collective, request, patience, work)
-        result: Result = await collective.result()
-        return result
-
-    async def _wait_to_begin(
-        self, collective: _Collective, request: _Request, patience: float, work: Callable[[], Awaitable[Any]]
-    ) -> None:
-        barrier, call = collective.barrier, asyncio.get_running_loop().create_future()
-        barrier.arrive(request.rank, call)
-        collective.writers.add(request.writers)
-        if barrier.is_full() and not collective.work:
-            collective.work = asyncio.create_task(self._work(collective, request, work))
-            self._working.add(collective.work)
-            collective.work.add_done_callback(self._working.discard)
-        try:
-            ends = [collective.outcome, call]
-            await asyncio.wait(ends, timeout=patience if patience > 0 else None, return_when=asyncio.FIRST_COMPLETED)
-            if call.done():
-                raise _withdrawn()
-            if not collective.has_begun and not collective.outcome.done():
-                raise _late(request, patience, barrier.missing())
-        finally:
-            collective.leave(request.rank, call)
-            if barrier.is_empty() and not collective.has_begun and request.collective() is collective:
-                del request.round.collectives[request.key]
-
-    async def _work(self, collective: _Collective, request: _Request, work: Callable[[], Awaitable[Any]]) -> None:
-        """A task of its own, which once it has begun goes on if its callers leave."""
-        values = [each.value_lock for each in request.parameters if collective.rules]
-        with await holding(exclusive=values + [each.grad_lock for each in request.parameters]):
-            if collective.outcome.done():
-                return
-            collective.has_begun = True
-            try:
-                request.check()
-                collective.outcome.set_result(await work())
-            except Exception as error:
-                failure = as_failure(error)
-                collective.outcome.set_result(type(failure)(*failure.args))  # without frames, which hold parameters
+    def _with_rejoins(
+        self, kind: str, message: messages.JoinRequest | messages.RejoinRequest
+    ) -> list[tuple[Parameter, pb.Ticket, int]]:
+        """Its tickets may be of an earlier round, but not of another job."""
+        if len(message.rejoins) != len(message.tickets):
+            raise InvalidArgument(f"{kind} needs a count of rejoins for each ticket.")
+        parameters = Request(self._store, kind, message.tickets).parameters
+        for parameter, ticket in zip(parameters, message.tickets, strict=True):
+            parameter.check_incarnation(ticket)
+            parameter.check_job(ticket)
+        return list(zip(parameters, message.tickets, message.rejoins, strict=True))
 
 
-def _withdrawn() -> Cancelled:
-    return Cancelled("the step was withdrawn. Nothing was changed.")
-
-
-def _late(request: _Request, seconds: float, ranks: Sequence[int]) -> DeadlineExceeded:
-    subject = f"the {request.kind} of {request.parameters[0].name}"
-    if not ranks:
-        return DeadlineExceeded(
-            f"{subject} waited {seconds:.3g} s for other calls on its parameters, such as a get or a save. "
-            "Nothing was changed."
-        )
-    named = ", ".join(map(str, ranks[:_MOST_RANKS_NAMED])) + (" and others" if len(ranks) > _MOST_RANKS_NAMED else "")
-    return DeadlineExceeded(
-        f"rank{'s' * (len(ranks) > 1)} {named} did not come to {subject} within {seconds:.3g} s, "
-        "or came with other parameters. Nothing was changed."
-    )
+def _merged(rules: Sequence[Rule]) -> Rule:
+    """Of the ranks' rules for one parameter, which agree."""
+    return rules[0]._replace(zero_if_missing=any(each.zero_if_missing for each in rules))

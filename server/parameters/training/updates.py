@@ -30,12 +30,12 @@ class ParameterUpdate:
     def __init__(self, parameter: Parameter, gradient: Gradient, rule: Rule) -> None:
         self.parameter, self._gradient, self._rule = parameter, gradient, rule
         self._number, self._state = (1, {}) if rule.restart else (parameter.steps + 1, dict(parameter.state))
-        if self._number > 1 and parameter.algorithm != rule.algorithm:
+        if (self._number > 1 or self._state) and parameter.algorithm != rule.algorithm:
             raise Conflict(
                 f"{parameter.name} has the state of {parameter.algorithm}, but the step is {rule.algorithm}'s. Pass "
                 "restart=True to drop that state."
             )
-        self._step = rule.step(self._number, parameter.round.world_size)
+        self._step = rule.step(self._number, parameter.divisor)
         self.state_names = list(dict.fromkeys([*self._state, *self._step.state.values()]))
         self.stages: list[Stage] = []
 
@@ -63,6 +63,8 @@ class ParameterUpdate:
         parameter = self.parameter
         parameter.state, parameter.algorithm, parameter.steps = self._state, self._rule.algorithm, self._number
         parameter.gradient, parameter.epoch, parameter.saved_in = Gradient(self._gradient.array), epoch, set()
+        parameter.value_history.change()
+        parameter.state_history.change()
 
 
 class _Resumable:

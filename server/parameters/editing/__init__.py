@@ -1,0 +1,1 @@
+"""Changes of a parameter in place, which keep its incarnation, round and gradient."""
