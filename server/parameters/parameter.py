@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -43,6 +43,10 @@ class Gradient(GradientSum):
         self.array, self.openings = array, 0
         self._rows: list[Array] | None = []  # None for all
 
+    @property
+    def is_dense(self) -> bool:
+        return self._rows is None
+
     def open(self, rows: Array | None = None) -> DeviceArray:
         self.openings += 1
         self._rows = None if rows is None or self._rows is None else [*self._rows, rows]
@@ -77,8 +81,15 @@ class Round:
     is_void: bool = False
 
 
+class Watcher(Protocol):
+    async def before_change(self, rows: Array | None) -> None: ...
+
+
 class Parameter:
-    """Readers of `value` and `state` share `value_lock`. Whoever uses the gradient holds `grad_lock`.
+    """Ops that read `value` share `value_lock`. Whoever uses the gradient holds `grad_lock`.
+
+    A get or a save shares `snapshot_lock` instead, and is among the `watchers`. So a change of some rows need not
+    wait for it, and one of all rows waits for `snapshot_lock`, where no lookup queues behind it.
 
     A parameter that has left the store may have lost its arrays, so whoever gets a lock checks `is_gone`.
     """
@@ -91,9 +102,11 @@ class Parameter:
         self.gradient = None if grad is None else Gradient(grad)
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
+        self.initial_state = 0.0  # what new rows of it get
         self.value_history, self.state_history = History(new_revision()), History(NO_STATE)
         self.joins = Joins()
-        self.value_lock, self.grad_lock = RWLock(tier=0), RWLock(tier=1)
+        self.snapshot_lock, self.value_lock, self.grad_lock = RWLock(tier=-1), RWLock(tier=0), RWLock(tier=1)
+        self.watchers: list[Watcher] = []
         self.incarnation, self.round, self.last_round = secrets.randbits(64), Round(), Round(-1)
         self.lineage = secrets.randbits(64)  # unlike the incarnation, it outlasts a restart
         self.epoch = epoch  # of its last change, or 0 if it cannot change
@@ -125,6 +138,14 @@ class Parameter:
         if state is None:
             return self.needed_bytes(()) + sum(int(each.nbytes) for each in self.state.values())
         return bytes_of(self.spec, 1 + self.trainable + len(state))
+
+    async def before_change(self, rows: Array | None) -> None:
+        """Must precede any change of these rows of `value` or `state`, or with None of all, under `value_lock`.
+
+        The ids are on the host, in any order, and may repeat. Without `watchers` there is no need to call it.
+        """
+        for watcher in list(self.watchers):
+            await watcher.before_change(rows)
 
     def has_unsaved_training(self) -> bool:
         return self.saved_in == set()

@@ -12,7 +12,9 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import Array, Slot, Spec
+from lossd.server.ops.core.stages import sizes
 from lossd.server.parameters.revisions import NO_STATE
+from lossd.server.parameters.training.optimizers import state_shape
 
 from .tensor_files import METADATA, AtomicFile, TensorFile, header_for, in_file_order, reading
 
@@ -42,6 +44,7 @@ class Entry(NamedTuple):
     distribution: Mapping[str, Any] | None = None
     sharding: Mapping[str, int] | None = None
     revisions: Sequence[int] | None = None  # of its values and of its optimizer state
+    initial_state: float = 0.0
 
     def tensors(self) -> list[str]:
         return [self.value, *self.state.values()]
@@ -166,8 +169,8 @@ class Reader:
         entries = [Entry(**each) for each in json.loads(metadata[_PARAMETERS])]
         for entry in entries:
             spec = self.specs[entry.value]
-            of_rows = Spec(spec.shape[:1], spec.dtype)
-            if any(self.specs[key] not in (spec, of_rows) for key in entry.state.values()):
+            of_state = Spec(state_shape(entry.algorithm, sizes(spec)), spec.dtype)
+            if any(self.specs[key] != of_state for key in entry.state.values()):
                 raise ValueError(f"the state of {quoted(entry.name)} does not match it")
             if entry.trainable and spec.dtype not in (np.float32, np.float64):
                 raise ValueError(f"{quoted(entry.name)} is trainable, but has the type {spec.dtype}")

@@ -37,6 +37,7 @@ def _entry(parameter: Parameter) -> Entry:
         lineage=parameter.lineage,
         distribution=parameter.distribution,
         revisions=parameter.revisions,
+        initial_state=parameter.initial_state,
     )
 
 
@@ -70,7 +71,7 @@ async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:
     """The caller has set memory aside, and adds it to the store."""
     parameter = await store.blank(Name(entry.run, entry.name), reader.specs[entry.value], trainable=entry.trainable)
     parameter.algorithm, parameter.steps = entry.algorithm, entry.steps
-    parameter.distribution = entry.distribution
+    parameter.distribution, parameter.initial_state = entry.distribution, entry.initial_state
     for history, revision in zip(
         (parameter.value_history, parameter.state_history), reader.revisions(entry), strict=True
     ):

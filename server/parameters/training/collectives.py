@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Cancelled, Conflict, DeadlineExceeded, InvalidArgument, LossdError
-from lossd.server.parameters.locks import holding
+from lossd.server.parameters.locks import RWLock, holding
 from lossd.server.parameters.parameter import Name
 from lossd.server.parameters.store import Store
 from lossd.server.telemetry.failures import as_failure
@@ -14,9 +14,15 @@ from lossd.server.telemetry.failures import as_failure
 from .barrier import Barrier
 
 Terms: TypeAlias = Sequence[Any]  # a Rule or a Scaling for each parameter, or none. The ranks must agree on them.
-Work: TypeAlias = Callable[[list[Terms]], Awaitable[Any]]  # gets each rank's terms, the lowest rank's first
 
 _MOST_RANKS_NAMED = 16
+
+
+class Work(NamedTuple):
+    """Both get each rank's terms, the lowest rank's first."""
+
+    run: Callable[[list[Terms]], Awaitable[Any]]
+    locks: Callable[[list[Terms]], list[RWLock]] = lambda terms: []  # that it needs beside those of the gradients
 
 
 class _Collective:
@@ -170,14 +176,13 @@ class Collectives:
 async def _work(collective: _Collective, request: Request, work: Work) -> None:
     """A task of its own, which once it has begun goes on if its callers leave."""
     terms = [collective.terms[rank] for rank in collective.barrier.waiting()]
-    values = [each.value_lock for each in request.parameters if request.kind == "Step" and terms[0]]
-    with await holding(exclusive=values + [each.grad_lock for each in request.parameters]):
+    with await holding(exclusive=[*work.locks(terms), *[each.grad_lock for each in request.parameters]]):
         if collective.outcome.done():
             return
         collective.has_begun = True
         try:
             request.check()
-            collective.outcome.set_result(await work(terms))
+            collective.outcome.set_result(await work.run(terms))
         except Exception as error:
             failure = as_failure(error)
             collective.outcome.set_result(type(failure)(*failure.args))  # without frames, which hold parameters

@@ -10,6 +10,7 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray
+from lossd.server.parameters.locks import RWLock
 from lossd.server.parameters.parameter import Gradient, Name, Parameter
 from lossd.server.parameters.reservations import Reservation
 from lossd.server.parameters.revisions import NO_STATE
@@ -96,7 +97,8 @@ async def reserve_state(store: Store, names: Sequence[Name], rules: Sequence[Rul
             parameter.check_trainable()
             states[parameter] = max(list(parameter.state), rule.state_names(), key=len)
         with _memory_for(store, states):
-            pass
+            for parameter, rule in zip(parameters, rules, strict=True):
+                parameter.initial_state = rule.step(1, 1).initial
 
 
 @contextlib.contextmanager
@@ -111,6 +113,18 @@ def _memory_for(store: Store, states: Mapping[Parameter, Collection[str]]) -> It
             if not parameter.is_gone:
                 parameter.memory.shrink_to(nbytes)
                 parameter.memory.take(memory, nbytes - parameter.memory.nbytes)
+
+
+def step_locks(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> list[RWLock]:
+    """Beside those of the gradients. A step that changes every row waits for gets and saves."""
+    dense = [each.snapshot_lock for each, rule in zip(parameters, rules, strict=True) if _changes_every_row(each, rule)]
+    return [*dense, *[each.value_lock for each in parameters]]
+
+
+def _changes_every_row(parameter: Parameter, rule: Rule) -> bool:
+    if not parameter.gradient or not (parameter.has_gradient or rule.zero_if_missing):
+        return rule.restart
+    return rule.restart or not rule.step(1, 1).is_local or parameter.gradient.is_dense
 
 
 async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:

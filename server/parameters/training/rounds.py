@@ -10,7 +10,7 @@ from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.store import Store
 
 from . import gradients
-from .collectives import Collectives, Request, Terms
+from .collectives import Collectives, Request, Terms, Work
 from .optimizers import Rule, Scaling
 
 
@@ -32,7 +32,7 @@ class Rounds:
         async def measure(terms: list[Terms]) -> list[float]:
             return await gradients.measure(self._store, request.parameters, maximum=message.maximum)
 
-        sizes = await self._collectives.meet(request, [], message.patience, measure)
+        sizes = await self._collectives.meet(request, [], message.patience, Work(measure))
         return messages.SyncResponse(maxima=sizes) if message.maximum else messages.SyncResponse(squared_norms=sizes)
 
     async def scale(self, message: messages.ScaleRequest) -> messages.ScaleResponse:
@@ -44,7 +44,7 @@ class Rounds:
         async def scale(terms: list[Terms]) -> None:
             await gradients.scale(self._store, request.parameters, terms[0])
 
-        await self._collectives.meet(request, scalings, message.patience, scale)
+        await self._collectives.meet(request, scalings, message.patience, Work(scale))
         return messages.ScaleResponse()
 
     async def step(self, message: messages.StepRequest) -> messages.StepResponse:
@@ -55,12 +55,13 @@ class Rounds:
 
         async def decide(terms: list[Terms]) -> list[messages.ParameterInfo]:
             if rules:
-                await gradients.step(self._store, request.parameters, list(map(_merged, zip(*terms, strict=True))))
+                await gradients.step(self._store, request.parameters, _merged(terms))
             else:
                 await gradients.end_round(self._store.storage, request.parameters)
             return [parameter.describe() for parameter in request.parameters]
 
-        return messages.StepResponse(parameters=await self._collectives.meet(request, rules, message.patience, decide))
+        work = Work(decide, lambda terms: gradients.step_locks(request.parameters, _merged(terms)) if rules else [])
+        return messages.StepResponse(parameters=await self._collectives.meet(request, rules, message.patience, work))
 
     async def settle(self, message: messages.SettleRequest) -> messages.SettleResponse:
         request = Request(self._store, "Step", message.tickets)
@@ -100,6 +101,9 @@ class Rounds:
         return list(zip(parameters, message.tickets, message.rejoins, strict=True))
 
 
-def _merged(rules: Sequence[Rule]) -> Rule:
-    """Of the ranks' rules for one parameter, which agree."""
-    return rules[0]._replace(zero_if_missing=any(each.zero_if_missing for each in rules))
+def _merged(by_rank: Sequence[Sequence[Rule]]) -> Sequence[Rule]:
+    """One for each parameter, of the ranks' rules, which agree."""
+    if len(by_rank) == 1:
+        return by_rank[0]
+    by_parameter = zip(*by_rank, strict=True)
+    return [rules[0]._replace(zero_if_missing=any(each.zero_if_missing for each in rules)) for rules in by_parameter]

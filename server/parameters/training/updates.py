@@ -47,6 +47,7 @@ class ParameterUpdate:
             raise InvalidArgument(
                 f"sparseadam needs a gradient from lookups alone, but {parameter.name} has a dense one. Use adam."
             )
+        await parameter.before_change(None if self._rule.restart else rows)
         old = list(parameter.state.values()) if self._rule.restart else []
         for name in self.state_names[len(self._state) :]:
             if old:
@@ -63,6 +64,7 @@ class ParameterUpdate:
         parameter = self.parameter
         parameter.state, parameter.algorithm, parameter.steps = self._state, self._rule.algorithm, self._number
         parameter.gradient, parameter.epoch, parameter.saved_in = Gradient(self._gradient.array), epoch, set()
+        parameter.initial_state = self._step.initial
         parameter.value_history.change()
         parameter.state_history.change()
 
