@@ -21,9 +21,27 @@ Result = TypeVar("Result")
 
 
 class BackgroundCall(threading.Thread):
-    def has_ended(self, timeout: float) -> bool:
-        self.join(timeout)
-        return not self.is_alive()
+    def __init__(self, call: Callable[[], None], earlier: Iterable["BackgroundCall"]) -> None:
+        super().__init__(name="lossd-call", daemon=True)
+        self._call, self._earlier, self.turn_is_over = call, list(earlier), threading.Event()
+
+    def run(self) -> None:
+        try:
+            while self._earlier:
+                self._earlier.pop().has_had_its_turn(None)
+            self._call()
+        finally:
+            del self._call
+            self.turn_is_over.set()
+
+    def has_had_its_turn(self, timeout: float | None) -> bool:
+        return not self.is_alive() or self.turn_is_over.wait(timeout)  # after a fork it is not alive
+
+
+def end_turn(thread: threading.Thread | None = None) -> None:
+    """If this thread, or that one, is a background call's, let the later calls on its handles begin."""
+    if isinstance(thread := thread or threading.current_thread(), BackgroundCall):
+        thread.turn_is_over.set()
 
 
 _last: weakref.WeakKeyDictionary[Handle, BackgroundCall] = weakref.WeakKeyDictionary()
@@ -39,17 +57,14 @@ def start_in_background(call: Callable[..., Result], /, *arguments: Any, **keywo
     future.set_running_or_notify_cancel()
     handles = list(_trainable([arguments, keywords]))
 
-    def run(earlier: list[BackgroundCall]) -> None:
-        for thread in earlier:
-            thread.join()
+    def run() -> None:
         try:
             future.set_result(call(*arguments, **keywords))
         except Exception as error:
             future.set_exception(error)
 
     with uninterrupted():
-        earlier = [_last[handle] for handle in handles if handle in _last]
-        thread = BackgroundCall(target=run, args=[earlier], name="lossd-call", daemon=True)
+        thread = BackgroundCall(run, [_last[handle] for handle in handles if handle in _last])
         thread.start()
         _last.update(dict.fromkeys(handles, thread))
     return future
@@ -60,7 +75,7 @@ def wait_for_background_calls(handles: Iterable[Handle]) -> None:
     if not isinstance(threading.current_thread(), BackgroundCall | DeliveryThread):
         for thread in filter(None, map(_last.get, handles)):
             with uninterrupted():
-                wait(thread.has_ended)
+                wait(thread.has_had_its_turn)
 
 
 def _snapshot(value: Any) -> Any:

@@ -141,6 +141,7 @@ class Futures(OpCalls[Future[Results[Array]], Future[Results[Spec]], Future[Resu
     write = _on_a_thread(Client.write)
     assign = _on_a_thread(Client.assign)
     set_optimizer_state = _on_a_thread(Client.set_optimizer_state)
+    resize = _on_a_thread(Client.resize)
     restore = _on_a_thread(Client.restore)
     list_parameters = _on_a_thread(Client.list_parameters)
     delete = _on_a_thread(Client.delete)

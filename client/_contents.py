@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import secrets
+import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from lossd.protos.framing import chunks_of
 from lossd.protos.tensors import FLOATS, Array, Spec, encode_specs, encode_tensor
 
 from ._arrays import as_array
-from ._background import wait_for_background_calls
+from ._background import end_turn, wait_for_background_calls
 from ._calls import Tensor
 from ._checks import checked_name
 from ._concurrency.signals import uninterrupted
@@ -144,14 +145,34 @@ class ContentCalls:
         )
         self._edit(parameter, request.writer, lambda: self._session.ask("Restore", request, timeout).info)
 
+    def resize(self, parameter: Handle, rows: int, *, timeout: float | None = None) -> None:
+        """Add or drop rows at the end. The others keep their values and optimizer state.
+
+        New rows are those that the parameter's `Normal` or `Uniform` would have given, or else zeros.
+        """
+        if not (hasattr(rows, "__index__") and 0 <= operator.index(rows) < 2**63):
+            raise InvalidArgument(f"rows must be an integer, 0 or more; got {quoted(rows)}.")
+        request = messages.ResizeRequest(writer=self._writer(parameter, timeout), rows=operator.index(rows))
+        self._edit(parameter, request.writer, lambda: self._session.ask("Resize", request, timeout).info)
+
     def _read(
         self, parameter: str | Handle, request: messages.GetRequest, progress: Progress | bool, timeout: float | None
     ) -> Download:
         self._settle([parameter] if isinstance(parameter, Handle) else [], timeout)
         request.parameter.CopyFrom(self._session.name(parameter))
+        caller, before = threading.current_thread(), _description(parameter)
         with uninterrupted(), reporting(progress, request.parameter.name) as report:
-            download = self._session.transport.get(request, report, self._session.seconds(timeout))
-        if isinstance(parameter, Handle) and parameter.is_not_ahead_of(download.info):
+
+            def on_progress(done: int, total: int) -> None:
+                end_turn(caller)  # the server has its snapshot
+                report(done, total)
+
+            download = self._session.transport.get(request, on_progress, self._session.seconds(timeout))
+        if (
+            isinstance(parameter, Handle)
+            and parameter.is_not_ahead_of(download.info)
+            and _description(parameter) == before
+        ):
             parameter.refresh(download.info)
         return download
 
@@ -190,6 +211,11 @@ class ContentCalls:
     def _settle(self, handles: list[Handle], timeout: float | None) -> None:
         with contextlib.suppress(Conflict, NotFound):  # a handle that can no longer train may still read and write
             self._session.settle(handles, timeout)
+
+
+def _description(parameter: str | Handle) -> object:
+    """It differs once another call has refreshed the handle with news."""
+    return isinstance(parameter, Handle) and (parameter.shape, parameter.steps, parameter.algorithm, parameter.nbytes)
 
 
 def _ids(name: str, tensor: Tensor) -> Array:

@@ -9,7 +9,7 @@ from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import Spec, encode_specs
 
 from ._arrays import as_array
-from ._background import wait_for_background_calls
+from ._background import end_turn, wait_for_background_calls
 from ._calls import Names, Tensor
 from ._checks import checked_flag, checked_name, checked_place
 from ._concurrency.signals import uninterrupted
@@ -119,6 +119,7 @@ class ParameterCalls:
             )
         wait_for_background_calls(handles)
         self._session.settle(handles, timeout)
+        end_turn()  # as during `save`, training goes on
         chosen = {each.name for each in handles}
         seen = [each for each in job.seen(run) if each.parameter.name in chosen]
         reply = self._session.ask("SaveOnce", messages.SaveOnceRequest(run=run, names=chosen, seen=seen), timeout)

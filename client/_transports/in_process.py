@@ -102,7 +102,7 @@ class InProcessTransport(Transport):
                 download, done = Download.announced_by(first), 0
                 assembly = download.assembly()
                 async for chunk in chunks:
-                    await asyncio.to_thread(assembly.feed, chunk.view(np.uint8).data)
+                    await asyncio.to_thread(assembly.feed, chunk.data)
                     await asyncio.to_thread(_report, progress, done := done + chunk.nbytes, download.nbytes)
             return download
 

@@ -49,7 +49,7 @@ class Engine:
     ) -> None:
         self.memory, self.scheduler = memory, Scheduler(backend, metrics.batch)
         self.store = Store(Storage(backend, self.scheduler), device_budget or memory.budget)
-        self.parameters = ParameterService(self.store, state_dir)
+        self.parameters = ParameterService(self.store, memory.budget, state_dir)
         self.unary: Mapping[str, Callable[[Any], Awaitable[Any]]] = {
             "InferShape": _infer_shape,
             "ListOps": _list_ops,

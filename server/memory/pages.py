@@ -34,6 +34,37 @@ def mapped_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     return np.frombuffer(memory, dtype).reshape(shape)
 
 
+def remap(arrays: list[Any], place: int, shape: tuple[int, ...]) -> None:
+    """Give one of some `mapped_zeros` another size, with zeros after its old bytes, and without holding those twice.
+
+    Linux moves no byte for that, unless something beside the list refers to the array.
+    """
+    dtype, before, memory = arrays[place].dtype, arrays[place].nbytes, _mapping_of(arrays[place])
+    old = np.empty(0, np.uint8) if memory else arrays[place].reshape(-1).view(np.uint8)
+    arrays[place], nbytes = None, math.prod(shape) * dtype.itemsize
+    if memory and nbytes >= _GRANULE:
+        with contextlib.suppress(BufferError, SystemError, OSError):
+            memory.resize(nbytes)
+            _limit_huge_pages(memory, nbytes)
+            np.frombuffer(memory, np.uint8)[before : before + mmap.PAGESIZE] = 0  # where dropped rows may have been
+            arrays[place] = np.frombuffer(memory, dtype).reshape(shape)
+            return
+    arrays[place] = mapped_zeros(shape, dtype)
+    old, new = np.frombuffer(memory, np.uint8) if memory else old, arrays[place].reshape(-1).view(np.uint8)
+    for start in range(0, kept := min(before, nbytes), _LEAST_FOR_HUGE_PAGES):
+        end = min(start + _LEAST_FOR_HUGE_PAGES, kept)
+        new[start:end] = old[start:end]
+        if memory:
+            memory.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def _mapping_of(array: Array) -> mmap.mmap | None:
+    base: Any = array
+    while isinstance(base, np.ndarray | memoryview):
+        base = base.base if isinstance(base, np.ndarray) else base.obj
+    return base if isinstance(base, mmap.mmap) else None
+
+
 @dataclass(eq=False, slots=True)
 class _Buffer:
     """Tensors lie at its start, so the pages in memory are those of its first `touched` bytes."""

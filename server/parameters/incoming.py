@@ -1,9 +1,8 @@
 """The bytes of tensors that a caller sends, one tensor after the other."""
 
 import contextlib
-import tempfile
 from collections.abc import AsyncIterator, Iterable
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class Incoming:
         self._file: IO[bytes] | None = None
         self._stack = contextlib.ExitStack()
 
-    def __enter__(self) -> "Incoming":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -35,8 +34,7 @@ class Incoming:
     async def secure(self, claims: Claims, name: Name) -> None:
         """The caller may leave at any byte, so this takes all that are left to the disk."""
         try:
-            folder = self._stack.enter_context(claims.for_writing(name.run))
-            file = self._stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115  # the stack closes it
+            file = self._stack.enter_context(claims.scratch_file(name.run))
             async for chunk in self._chunks:
                 await on_thread(file.write, chunk)
             file.seek(0)

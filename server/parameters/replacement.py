@@ -62,7 +62,7 @@ async def _in_place(store: Store, source: Source, memory: Reservation) -> list[P
     reserve_the_rest()
     await source.secure()
     with contextlib.ExitStack() as locks:
-        old = await lock_current(lambda: store.named(source.names), locks, exclusive=True)
+        old = await lock_current(lambda: store.named(source.names), locks, exclusive=True, snapshots=True)
         if not await source.may_replace():
             return []
         reserve_the_rest()

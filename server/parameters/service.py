@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.tensors import Array
+from lossd.server.memory.budget import Budget
 
-from . import reads, uploads
+from . import uploads
 from .checkpoints import restarts
 from .checkpoints.claims import Claims
 from .checkpoints.jobs import Heartbeats
 from .checkpoints.runs import Checkpoints
 from .checkpoints.state_folder import StateFolder
-from .editing import restores, writes
+from .editing import resizes, restores, writes
 from .editing.edits import Editor
 from .parameter import Name, Parameter
+from .reads import Reads, Reply
+from .snapshots.snapshot import Snapshots
 from .store import Store, lock_current
 from .training.rounds import Rounds
 
@@ -29,15 +31,18 @@ def _described(parameters: Iterable[Parameter]) -> list[messages.ParameterInfo]:
 class ParameterService:
     """`unary` has the methods that take a request and give a response, under their names in the protocol."""
 
-    def __init__(self, store: Store, state_dir: Path) -> None:
+    def __init__(self, store: Store, host_budget: Budget, state_dir: Path) -> None:
         self._store, self._folder = store, StateFolder(state_dir)
         self._rounds, self._heartbeats, self._claims = Rounds(store), Heartbeats(), Claims(store, self._folder)
-        self._checkpoints = Checkpoints(store, self._folder, self._claims, self._heartbeats)
+        self._host_budget, self._snapshots = host_budget, Snapshots(store.storage, host_budget, self._claims)
+        self._reads = Reads(store, host_budget, self._snapshots)
+        self._checkpoints = Checkpoints(store, self._folder, self._claims, self._heartbeats, self._snapshots)
         self._editor, self._is_named = Editor(store), False
         self._held = contextlib.ExitStack()
         self.unary: dict[str, Callable[[Any], Awaitable[Any]]] = {
             "List": self._list,
             "Restore": self._restore,
+            "Resize": self._resize,
             "Delete": self._delete,
             "Reserve": self._rounds.reserve,
             "Sync": self._rounds.sync,
@@ -65,7 +70,7 @@ class ParameterService:
     async def save_before_stop(self, patience: float) -> None:
         await self._rounds.finish()
         if self._is_named:
-            await restarts.save_everything(self._store, self._folder, patience)
+            await restarts.save_everything(self._store, self._snapshots, self._folder, patience)
         else:
             await restarts.save_unsaved_runs(self._store, self._checkpoints, self._folder, patience)
 
@@ -80,11 +85,12 @@ class ParameterService:
     async def write(self, request: messages.WriteRequest, data: AsyncIterator[bytes]) -> messages.ParameterInfo:
         return (await writes.write(self._store, self._editor, self._claims, request, data)).describe()
 
-    def get(
-        self, request: messages.GetRequest
-    ) -> AbstractAsyncContextManager[tuple[messages.GetResponse, AsyncIterator[Array]]]:
-        """The first message, and the elements of its tensors in chunks."""
-        return reads.get(self._store, request)
+    def get(self, request: messages.GetRequest) -> AbstractAsyncContextManager[Reply]:
+        return self._reads.get(request)
+
+    async def _resize(self, request: messages.ResizeRequest) -> messages.ResizeResponse:
+        parameter = await resizes.resize(self._store, self._editor, self._host_budget, request)
+        return messages.ResizeResponse(info=parameter.describe())
 
     async def _restore(self, request: messages.RestoreRequest) -> messages.RestoreResponse:
         parameter = await restores.restore(self._store, self._editor, self._checkpoints, request)

@@ -136,6 +136,11 @@ class Storage:
         await self._run_one(launch, host.nbytes)
         return host
 
+    async def copy(self, array: DeviceArray, elements: DeviceArray) -> None:
+        """Set its first elements to those of a vector on the device."""
+        arrays = {"source": elements, "target": array.reshape(-1)[: len(elements)]}
+        await self.run(sweep(self.backend, _assign, None, arrays, None))
+
     async def gather(self, array: DeviceArray, rows: Array) -> Array:
         """A copy of some rows on the host, as a matrix."""
         source = as_matrix(array)

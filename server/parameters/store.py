@@ -12,7 +12,7 @@ from lossd.server.memory.budget import Budget
 from lossd.server.ops.core.stages import sizes
 
 from .commits import Commits
-from .locks import holding
+from .locks import RWLock, holding
 from .parameter import Name, Parameter
 from .reservations import Reservation
 from .storage import Storage
@@ -28,18 +28,29 @@ def check_name(what: str, name: str, *, may_be_empty: bool = False) -> None:
 
 
 async def lock_current(
-    find: Callable[[], list[Parameter]], locks: contextlib.ExitStack, *, exclusive: bool = False
+    find: Callable[[], list[Parameter]],
+    locks: contextlib.ExitStack,
+    *,
+    exclusive: bool = False,
+    snapshots: bool = False,
 ) -> list[Parameter]:
-    """What `find` gives once their locks are held, which then join the stack. Shared, those are their values' alone."""
+    """What `find` gives once their locks are held, which then join the stack.
+
+    Shared, those are their values' alone. With `snapshots` it also waits for gets and saves, and keeps new ones out.
+    """
     while True:
         found = find()
         values = [each.value_lock for each in found]
-        wanted = {"exclusive": values + [each.grad_lock for each in found]} if exclusive else {"shared": values}
+        others = [each.grad_lock for each in found if exclusive] + [each.snapshot_lock for each in found if snapshots]
         with contextlib.ExitStack() as held:
-            held.enter_context(await holding(**wanted))
+            held.enter_context(await holding(shared=values, exclusive=values + others if exclusive else others))
             if find() == found:
                 locks.enter_context(held.pop_all())
                 return found
+
+
+def _locks_of(parameter: Parameter) -> list[RWLock]:
+    return [parameter.snapshot_lock, parameter.value_lock, parameter.grad_lock]
 
 
 class Store:
@@ -112,13 +123,13 @@ class Store:
             return False
         gone.is_gone, nbytes = True, gone.memory.nbytes
         gone.memory.shrink_to(0)
-        if nbytes and (gone.value_lock.is_held() or gone.grad_lock.is_held()):
+        if nbytes and any(lock.is_held() for lock in _locks_of(gone)):
             self.budget.charge_to_calls(nbytes)
             self._lingering.add(task := asyncio.create_task(self._free_when_unused(gone, nbytes)))
             task.add_done_callback(self._lingering.discard)
         return True
 
     async def _free_when_unused(self, parameter: Parameter, nbytes: int) -> None:
-        with await holding(exclusive=[parameter.value_lock, parameter.grad_lock]):
+        with await holding(exclusive=_locks_of(parameter)):
             parameter.drop_arrays()
             self.budget.release(nbytes)

@@ -1,7 +1,7 @@
 import asyncio
 import functools
 
-from lossd.server.parameters.locks import RWLock, holding
+from lossd.server.parameters.locks import RWLock, holding, holding_now
 
 
 def on_a_loop(test):
@@ -71,3 +71,17 @@ async def test_callers_that_list_locks_in_different_orders_do_not_deadlock():
     locks = [RWLock() for _ in range(3)]
     await asyncio.wait_for(asyncio.gather(use(locks), use(locks[::-1]), use(locks[1:])), 10)
     assert not any(lock.is_held() for lock in locks)
+
+
+@on_a_loop
+async def test_readers_pass_a_writer_until_those_that_it_found_have_left():
+    locks = [RWLock(), RWLock()]
+    slow = await holding(shared=locks[1:])
+    writer = asyncio.create_task(holding(exclusive=locks))
+    await holders([writer])
+    passer = holding_now(shared=locks, exclusive=[])
+    slow.release()
+    assert await holders([writer]) == []
+    assert not holding_now(shared=locks, exclusive=[])
+    passer.release()
+    assert await holders([writer]) == [0]

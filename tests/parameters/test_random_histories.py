@@ -10,7 +10,7 @@ import itertools
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
@@ -20,6 +20,7 @@ from lossd.client import (
     AlreadyExists,
     Conflict,
     DeadlineExceeded,
+    InvalidArgument,
     LossdError,
     NotFound,
     StorageError,
@@ -51,11 +52,22 @@ class Table:
     writer: int | None = None  # the handle that has added to its gradient
     saved_in: set | None = None
     was_restarted: bool = False  # which keeps the memory of its state
+    is_drawn: bool = False
+    revisions: list = field(default_factory=lambda: [next(_ids), None])  # of its values and of its state
+    last_writes: list = field(default_factory=lambda: [None, None])  # that gave those
 
     def nbytes(self, *, stepped=False):
         return 4096 + 16 * self.rows * (2 + (stepped or self.was_restarted or self.momentum is not None))
 
+    def with_state(self, momentum, steps):
+        was_restarted = self.was_restarted and self.momentum is None
+        return replace(self, momentum=copy.copy(momentum), steps=steps, was_restarted=was_restarted)
+
+    def take_state(self, other):
+        self.momentum, self.steps, self.was_restarted = other.momentum, other.steps, other.was_restarted
+
     def reloaded(self, **changes):
+        changes |= {"is_drawn": self.is_drawn, "revisions": self.revisions.copy()}
         return Table(self.rows, self.fill, self.value.copy(), copy.copy(self.momentum), self.steps, **changes)
 
 
@@ -103,6 +115,7 @@ class History:
     def run(self, length, restarts):
         calls = {self.put: 6, self.attach: 3, self.accumulate: 14, self.step: 12, self.skip: 2, self.read: 4}
         calls |= {self.save: 5, self.load: 5, self.delete: 1, self.damage: 0.5, self.leave: 1}
+        calls |= {self.write: 4, self.assign: 3, self.set_state: 3, self.restore: 4, self.resize: 3}
         restart_at = set(self.rng.sample(range(20, length), restarts))
         kinds = itertools.cycle([self.stop, self.kill, self.kill, self.stop])
         for count in range(length):
@@ -119,6 +132,8 @@ class History:
         }, where
         for name, table in self.tables.items():
             self.check_value(self.observer.get(name), table, where)
+            if self.doing in ("set_state", "restore", "resize"):  # otherwise the next step shows it
+                self.check_state(self.observer.get_optimizer_state(name).arrays.get("momentum_buffer"), table, where)
             assert handles[name].nbytes + 4096 == table.nbytes(), where
         assert self.observer.list_checkpoints().keys() == self.checkpoints.keys(), where
 
@@ -126,6 +141,10 @@ class History:
         assert array.shape == (table.rows, 2), where
         assert (array[:ROWS] == table.value).all(), where
         assert (array[ROWS:] == table.fill).all(), where
+
+    def check_state(self, momentum, table, where):
+        assert (momentum is None) == (table.momentum is None), where
+        assert momentum is None or ((momentum[:ROWS] == table.momentum).all() and not momentum[ROWS:].any()), where
 
     def expect(self, error, call, *arguments, **options):
         """The call's result, or None if it has raised the error that the model foretold."""
@@ -161,6 +180,7 @@ class History:
         )
         table, kind = Table(rows, fill, np.full((ROWS, 2), float(fill)), life=self.lives[-1]), self.rng.randrange(4)
         value = Uniform((rows, 2), fill, fill, dtype="float64") if kind == 0 else np.full((rows, 2), float(fill))
+        table.is_drawn = kind == 0
         error = AlreadyExists if exists == "error" and name in self.tables else None
         error = error or (None if self.fits(**{name: table}) else TooLarge)
         options = {"trainable": True, "exists": exists}
@@ -200,7 +220,84 @@ class History:
             if error := self.refusal_to_read(name, held):
                 self.expect(error, job.client.get, held.handle)
             else:
-                self.check_value(job.client.get(held.handle), self.tables[name])
+                self.check_value(job.client.get(held.handle), table := self.tables[name])
+                held.life = table.life if held.incarnation == table.incarnation else held.life
+
+    def edit(self, job, name, part, write, call, *arguments, changed=None, error=None, revision=0, builds_on=False):
+        """Whether it changes the table's values (part 0) or its state, to what takes the memory of `changed`."""
+        table, held = self.tables[name], job.held[name]
+        is_moot = write == table.last_writes[part] or revision == table.revisions[part]
+        if builds_on and self.refusal_to_read(name, held):
+            error = Conflict
+        elif is_moot:
+            error = None
+        elif part == 0 and table.gradient is not None:
+            error = Conflict
+        elif error is not InvalidArgument and changed and not self.fits(**{name: changed}):
+            error = TooLarge
+        if not error and self.rng.random() < 0.2:
+            if not self.in_a_hurry(call, held.handle, *arguments):
+                return False
+        elif not self.expect(error, call, held.handle, *arguments):
+            return False
+        if not is_moot:
+            table.revisions[part], table.last_writes[part] = next(_ids) if revision == 0 else revision, write
+            table.life, table.saved_in = self.lives[-1], set()
+        held.life, job.seen[name] = table.life, (table.life, job.seen.get(name, (0, None))[1])
+        return not is_moot
+
+    def editable(self, job, name):
+        return name in job.held and self.tables.get(name)
+
+    def write(self, job, name):
+        row, value = self.rng.randrange(ROWS), float(self.rng.randrange(2))
+        if (table := self.editable(job, name)) and self.edit(
+            job, name, 0, (row, value), job.client.write, [row], [[value] * 2], builds_on=True
+        ):
+            table.value[row] = value
+
+    def assign(self, job, name):
+        if table := self.editable(job, name):
+            fill, is_drawn = self.rng.randrange(2), self.rng.random() < 0.5
+            value = Uniform((table.rows, 2), fill, fill) if is_drawn else np.full((table.rows, 2), float(fill))
+            if self.edit(job, name, 0, (table.rows, fill, is_drawn), job.client.assign, value):
+                table.value[:], table.fill, table.is_drawn = fill, fill, is_drawn
+
+    def set_state(self, job, name):
+        if table := self.editable(job, name):
+            steps, momentum = self.rng.randrange(3), np.zeros((table.rows, 2))
+            momentum[:ROWS] = steps
+            state = ("sgd", steps, {"momentum_buffer": momentum}) if steps else ("", 0, {})
+            changed = table.with_state(momentum[:ROWS] if steps else None, steps)
+            write, call = (table.rows, steps), job.client.set_optimizer_state
+            if self.edit(job, name, 1, write, call, state, changed=changed, revision=0 if steps else None):
+                table.take_state(changed)
+
+    def restore(self, job, name):
+        whole = [each for each in sorted(self.checkpoints.keys() - self.damaged) if name in self.checkpoints[each]]
+        if not (whole and (table := self.editable(job, name))):
+            return
+        saved, part = self.checkpoints[checkpoint := self.rng.choice(whole)][name], self.rng.randrange(2)
+        changed = table.with_state(saved.momentum, saved.steps) if part else None
+        is_misshapen = saved.rows != table.rows and not (part and saved.momentum is None)
+        revision, arguments = saved.revisions[part], (checkpoint, ["value", "optimizer_state"][part])
+        options = {"changed": changed, "revision": revision, "error": InvalidArgument if is_misshapen else None}
+        if self.edit(job, name, part, [revision], job.client.restore, *arguments, **options):
+            if part:
+                table.take_state(changed)
+            else:
+                table.value, table.fill, table.is_drawn = saved.value.copy(), saved.fill, saved.is_drawn
+        if table.saved_in is not None and table.revisions == saved.revisions:
+            table.saved_in.add(checkpoint)
+
+    def resize(self, job, name):
+        if table := self.editable(job, name):
+            rows = self.rng.choice([ROWS, LARGE_ROWS])
+            options = {"changed": replace(table, rows=rows), "revision": table.revisions[0] * (rows == table.rows)}
+            if self.edit(job, name, 0, rows, job.client.resize, rows, builds_on=True, **options):
+                table.rows, table.fill = rows, table.fill * table.is_drawn
+                if table.momentum is not None:
+                    table.revisions[1], table.last_writes[1] = next(_ids), None
 
     def accumulate(self, job, name):
         if not (held := job.held.get(name)):
@@ -218,11 +315,12 @@ class History:
         for table in self.end_round(job, job.client.step, grows=True, restart=restart, **SGD):
             if restart:
                 table.was_restarted |= table.momentum is not None
-                table.momentum, table.steps = None, 0
+                table.momentum, table.steps, table.revisions[1], table.last_writes[1] = None, 0, None, None
             if table.gradient is not None:
                 table.momentum = table.gradient + (0 if table.momentum is None else table.momentum)
                 table.value, table.steps = table.value - table.momentum, table.steps + 1
                 table.life, table.saved_in = self.lives[-1], set()
+                table.revisions, table.last_writes = [next(_ids), next(_ids)], [None, None]
 
     def skip(self, job, name):
         list(self.end_round(job, job.client.skip, grows=False))
@@ -361,7 +459,8 @@ def socket(tmp_path_factory):
 @pytest.mark.parametrize("seed", [0, 1])
 def test_a_short_history(seed, tmp_path, socket):
     outcomes = run_history(seed, tmp_path, socket, length=300, restarts=3)
-    assert {(call, None) for call in ("put", "accumulate", "step", "save", "load")} <= outcomes.keys()
+    edits = "write", "assign", "set_state", "restore", "resize"
+    assert {(call, None) for call in ("put", "accumulate", "step", "save", "load", *edits)} <= outcomes.keys()
 
 
 @pytest.mark.long

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from lossd.protos.errors import Conflict, quoted
 from lossd.server.parameters.store import Store
@@ -44,6 +46,12 @@ class Claims:
         finally:
             self._calls -= Counter([run])
             self.release_if_unused(run)
+
+    @contextlib.contextmanager
+    def scratch_file(self, run: str) -> Iterator[IO[bytes]]:
+        """One without a name, in the run's folder. It raises as `for_writing` does."""
+        with self.for_writing(run) as folder, tempfile.TemporaryFile(dir=folder) as file:
+            yield file
 
     @contextlib.contextmanager
     def for_training(self, run: str) -> Iterator[None]:

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from lossd.protos.errors import Conflict, LossdError, StorageError, quoted
 from lossd.server.parameters.reservations import Reservation
-from lossd.server.parameters.store import Store, lock_current
+from lossd.server.parameters.snapshots.snapshot import Snapshots
+from lossd.server.parameters.store import Store
 
 from . import transfers
 from .claims import Claims
@@ -71,15 +72,16 @@ async def restore(store: Store, folder: StateFolder, claims: Claims) -> None:
     _log.info("restored %d parameters from %s", len(store.own), folder.server_file)
 
 
-async def save_everything(store: Store, folder: StateFolder, patience: float) -> None:
+async def save_everything(store: Store, snapshots: Snapshots, folder: StateFolder, patience: float) -> None:
     """For a named server."""
 
     async def save() -> None:
-        with contextlib.ExitStack() as locks, on_disk("write its parameters"):
-            parameters = await lock_current(lambda: list(store.own.values()), locks)
-            origin = Origin(id=secrets.token_hex(8), epochs=store.epochs)
-            await transfers.write(store.storage, parameters, locks, origin, folder.server_file)
-        _log.info("saved %d parameters in %s", len(parameters), folder.path)
+        async with contextlib.AsyncExitStack() as lifetime:
+            snapshot = await snapshots.take(lambda: list(store.own.values()), lifetime)
+            with on_disk("write its parameters"):
+                origin = Origin(id=secrets.token_hex(8), epochs=store.epochs)
+                await transfers.write(snapshot, lifetime, origin, folder.server_file)
+        _log.info("saved %d parameters in %s", len(snapshot.parameters), folder.path)
 
     await _persevere([save], patience)
 

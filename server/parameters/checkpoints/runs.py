@@ -13,7 +13,8 @@ from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
 from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.replacement import Source, replace
-from lossd.server.parameters.store import Store, check_name, lock_current
+from lossd.server.parameters.snapshots.snapshot import Snapshot, Snapshots
+from lossd.server.parameters.store import Store, check_name
 from lossd.server.parameters.waiting import on_thread
 
 from . import transfers
@@ -47,7 +48,10 @@ def _name_for(parameters: Sequence[Parameter]) -> str:
 
 
 class Checkpoints:
-    def __init__(self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats) -> None:
+    def __init__(
+        self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats, snapshots: Snapshots
+    ) -> None:
+        self._snapshots = snapshots
         self._store, self._folder, self._claims, self._heartbeats = store, folder, claims, heartbeats
         self._deleted_by_their_job: deque[int] = deque(maxlen=_MOST_DELETIONS)  # lineages
         # By run. Without them a slow save could publish its older state over a quicker one's.
@@ -55,14 +59,14 @@ class Checkpoints:
 
     async def save(self, run: str, checkpoint: str, seen: Sequence[messages.SaveRequest.Seen] = ()) -> list[Parameter]:
         _label(run, checkpoint)
-        async with self._lock_of(run):
-            with contextlib.ExitStack() as locks:
-                if not (parameters := await lock_current(lambda: self._store.of_run(run), locks)):
-                    raise NotFound(f"the run {quoted(run)} has no parameters to save.")
-                for each in seen:
-                    self._check_seen(each)
-                await self._write(parameters, locks, run, checkpoint)
-        return parameters
+        async with self._lock_of(run), contextlib.AsyncExitStack() as lifetime:
+            snapshot = await self._snapshots.take(lambda: self._store.of_run(run), lifetime)
+            if not snapshot.parameters:
+                raise NotFound(f"the run {quoted(run)} has no parameters to save.")
+            for each in seen:
+                self._check_seen(each)
+            await self._write(snapshot, lifetime, run, checkpoint)
+        return snapshot.parameters
 
     async def save_once(self, request: messages.SaveOnceRequest) -> tuple[str, list[Parameter]]:
         """The checkpoint's name, and what it holds."""
@@ -71,18 +75,17 @@ class Checkpoints:
             raise InvalidArgument("there are no parameters to save.")
         for name in names:
             self._store.check_own(name)
-        async with self._lock_of(run):
-            with contextlib.ExitStack() as locks:
-                await lock_current(lambda: self._store.named(names), locks)
-                for each in request.seen:
-                    self._check_seen(each)
-                checkpoint = _name_for(parameters := list(map(self._store.find, names)))
-                if not self._exists(run, checkpoint):
-                    await self._write(parameters, locks, run, checkpoint, for_state_dict=True)
-                    return checkpoint, parameters
+        async with self._lock_of(run), contextlib.AsyncExitStack() as lifetime:
+            snapshot = await self._snapshots.take(lambda: self._store.named(names), lifetime)
+            for each in request.seen:
+                self._check_seen(each)
+            checkpoint = _name_for(parameters := list(map(self._store.find, names)))
+            if self._exists(run, checkpoint):
                 for parameter in parameters:
                     if parameter.saved_in is not None:
                         parameter.saved_in.add(checkpoint)
+            else:
+                await self._write(snapshot, lifetime, run, checkpoint, for_state_dict=True)
         return checkpoint, parameters
 
     async def load(self, request: messages.LoadRequest) -> list[Parameter]:
@@ -133,18 +136,18 @@ class Checkpoints:
 
     async def _write(
         self,
-        parameters: Sequence[Parameter],
-        locks: contextlib.ExitStack,
+        snapshot: Snapshot,
+        lifetime: contextlib.AsyncExitStack,
         run: str,
         checkpoint: str,
         *,
         for_state_dict: bool = False,
     ) -> None:
-        holders = [each.saved_in for each in parameters if each.saved_in is not None]
+        holders = [each.saved_in for each in snapshot.parameters if each.saved_in is not None]
         origin = Origin(run, checkpoint, secrets.token_hex(8), for_state_dict=for_state_dict)
         with on_disk(f"write {_label(run, checkpoint)}"), self._claims.for_writing(run):
             path = self._folder.checkpoint(run, checkpoint)
-            await transfers.write(self._store.storage, parameters, locks, origin, path)
+            await transfers.write(snapshot, lifetime, origin, path)
         self._forget(run, checkpoint)
         for names in holders:
             names.add(checkpoint)

@@ -7,13 +7,11 @@ from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-import numpy as np
-
-from lossd.protos.tensors import Spec
 from lossd.server.kernels import DeviceArray
 from lossd.server.ops.core.stages import byte_count, sizes
 from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.reservations import bytes_of
+from lossd.server.parameters.snapshots.snapshot import Snapshot
 from lossd.server.parameters.storage import Storage, chunks
 from lossd.server.parameters.store import Store
 from lossd.server.parameters.waiting import on_thread
@@ -41,25 +39,25 @@ def _entry(parameter: Parameter) -> Entry:
     )
 
 
-async def write(
-    storage: Storage, parameters: Sequence[Parameter], locks: contextlib.ExitStack, origin: Origin, path: Path
-) -> None:
-    """Replace a file, whole or not at all. The parameters' `locks` are released before the wait for the disk."""
-    entries = list(map(_entry, parameters))
-    arrays: dict[str, DeviceArray] = {}
-    for entry, parameter in zip(entries, parameters, strict=True):
-        arrays.update(zip(entry.tensors(), [parameter.value, *parameter.state.values()], strict=True))
-    specs = {key: Spec(array.shape, array.dtype) for key, array in arrays.items()}
-    with contextlib.closing(AtomicFile(path)) as output:
-        writer = Writer(output.file, origin, entries, specs)
+async def write(snapshot: Snapshot, lifetime: contextlib.AsyncExitStack, origin: Origin, path: Path) -> None:
+    """Replace a file, whole or not at all. The snapshot's `lifetime` ends before the wait for the disk."""
+    entries = list(map(_entry, snapshot.parameters))
+    views = {
+        key: view
+        for entry, each in zip(entries, snapshot.parameters, strict=True)
+        for key, view in zip(entry.tensors(), snapshot.views(each, [each.value, *each.state.values()]), strict=True)
+    }
+    output = AtomicFile(path)
+    try:
+        writer = Writer(output.file, origin, entries, {key: view.spec for key, view in views.items()})
         for key in writer.specs:
-            for part in chunks(arrays[key], BLOCK_BYTES):
-                await on_thread(writer.write, key, (await storage.read(arrays[key], part)).view(np.uint8))
-        arrays.clear()
-        locks.close()
-        writer.finish()
-        await on_thread(output.flush)
-        await on_thread(output.publish)
+            async for block in snapshot.blocks(views.pop(key), BLOCK_BYTES):
+                await on_thread(writer.write, key, block)
+        await lifetime.aclose()
+        for finish in writer.finish, output.flush, output.publish:
+            await on_thread(finish)
+    finally:
+        await on_thread(output.close)
 
 
 def bytes_for(reader: Reader, entries: Sequence[Entry]) -> int:

@@ -23,8 +23,8 @@ class Edit(abc.ABC):
     """A change of one parameter. Making one checks nothing, since a slow rank's may no longer fit and is then moot."""
 
     id: bytes  # the same for every rank
-    revision: int | None = None  # that it gives, if that is known
     changes_values = True  # or else the optimizer state
+    changes_every_row = True  # and so waits for gets and saves
 
     def __init__(self, store: Store, parameter: Parameter) -> None:
         self.store, self.parameter = store, parameter
@@ -32,6 +32,10 @@ class Edit(abc.ABC):
     @property
     def history(self) -> History:
         return self.parameter.value_history if self.changes_values else self.parameter.state_history
+
+    def revision(self) -> int | None:
+        """The one that it gives, if that is known."""
+        return None
 
     @abc.abstractmethod
     async def prepare(self, memory: Reservation) -> None:
@@ -76,7 +80,7 @@ class Editor:
                 if not self._is_needed(writer, edit):
                     return
                 await edit.prepare(memory)
-                await lock_current(lambda: [parameter], locks, exclusive=True)
+                await lock_current(lambda: [parameter], locks, exclusive=True, snapshots=edit.changes_every_row)
                 if not self._is_needed(writer, edit):
                     return
                 if parameter.spec != spec:
@@ -87,7 +91,7 @@ class Editor:
     def _is_needed(self, writer: Writer, edit: Edit) -> bool:
         if (parameter := edit.parameter).is_gone:
             raise Conflict(f"{parameter.name} was replaced or deleted during the call. Nothing was changed.")
-        if edit.history.absorbs(writer, edit.id, parameter.round.number, edit.revision):
+        if edit.history.absorbs(writer, edit.id, parameter.round.number, edit.revision()):
             return False
         if edit.changes_values and parameter.has_gradient:
             raise Conflict(
@@ -99,8 +103,9 @@ class Editor:
     async def _commit(self, writer: Writer, edit: Edit, memory: Reservation) -> None:
         edited: list[Parameter] = []
         with self._store.commits.committing(writer.call, edited):
+            revision = edit.revision()
             await edit.apply(memory)
-            edit.history.change(edit.revision, edit.id)
+            edit.history.change(revision, edit.id)
             edit.history.record(writer, edit.id, edit.parameter.round.number)
             edit.parameter.epoch = self._store.epochs[-1]
             if edit.parameter.trainable:

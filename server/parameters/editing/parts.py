@@ -40,6 +40,7 @@ class Content(abc.ABC):
     revision: int | None = None
     distribution: Mapping[str, Any] | None = None  # of the values
     algorithm, steps = "", 0  # of the optimizer state
+    initial_state: float | None = None
 
     @abc.abstractmethod
     async def fill(self, name: str, array: DeviceArray) -> None:
@@ -61,8 +62,11 @@ class _FromContent(Edit):
 
     def __init__(self, store: Store, parameter: Parameter, content: Content) -> None:
         super().__init__(store, parameter)
-        self.content, self.id, self.revision = content, content.id, content.revision
+        self.content, self.id = content, content.id
         self.staged: dict[str, DeviceArray] | None = None
+
+    def revision(self) -> int | None:
+        return self.content.revision
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         given, dtype = self.content.specs[name], self.parameter.spec.dtype
@@ -110,11 +114,12 @@ class SetState(_FromContent):
     def __init__(self, store: Store, parameter: Parameter, content: Content) -> None:
         super().__init__(store, parameter, content)
         self._names, self._algorithm = list(content.specs), ""
-        if not content.steps and not content.specs:
-            self.revision = NO_STATE
+
+    def revision(self) -> int | None:
+        return self.content.revision if self.content.steps or self._names else NO_STATE
 
     async def prepare(self, memory: Reservation) -> None:
-        if self.revision != NO_STATE:
+        if self.revision() != NO_STATE:
             if self.parameter.spec.dtype not in FLOATS:
                 raise InvalidArgument(f"{self.parameter.name} is {self.parameter.spec.dtype}, so it has no optimizer.")
             self._algorithm = checked_algorithm(self.content.algorithm)
@@ -139,6 +144,8 @@ class SetState(_FromContent):
                 parameter.state = {}
                 self.staged = {name: await self.made(name) for name in self._names}
         parameter.state, parameter.algorithm, parameter.steps = self.staged, self._algorithm, self.content.steps
+        if self.content.initial_state is not None:
+            parameter.initial_state = self.content.initial_state
 
     def _needed_bytes(self) -> int:
         return self.parameter.needed_bytes(()) + self.bytes_for(self._names)
@@ -154,6 +161,7 @@ class RowContent(Content):
 
 class SetRows(_FromContent):
     content: RowContent
+    changes_every_row = False
 
     async def prepare(self, memory: Reservation) -> None:
         parameter, ids = self.parameter, self.content.specs[IDS]
@@ -168,6 +176,7 @@ class SetRows(_FromContent):
 
     async def apply(self, memory: Reservation) -> None:
         storage, value, ids = self.store.storage, self.parameter.value, self._ids.reshape(-1)
+        await self.parameter.before_change(ids)
         with self.overwriting():
             if self.staged is not None:
                 await storage.scatter(value, ids, self.staged[ROWS])

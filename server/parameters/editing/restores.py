@@ -37,7 +37,7 @@ class _Saved(Content):
         self._keys = entry.state if of_state else {VALUE: entry.value}
         self.specs = {name: reader.specs[key] for name, key in self._keys.items()}
         self.distribution, self.algorithm, self.steps = entry.distribution, entry.algorithm, entry.steps
-        self.revision = reader.revisions(entry)[of_state]
+        self.revision, self.initial_state = reader.revisions(entry)[of_state], entry.initial_state
         if any(spec.dtype != target.spec.dtype for spec in self.specs.values()):
             self.revision = xxh3_64_intdigest(target.spec.dtype.name.encode(), self.revision)
         self.id = f"revision {self.revision}".encode()
