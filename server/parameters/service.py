@@ -31,9 +31,11 @@ def _described(parameters: Iterable[Parameter]) -> list[messages.ParameterInfo]:
 class ParameterService:
     """`unary` has the methods that take a request and give a response, under their names in the protocol."""
 
-    def __init__(self, store: Store, host_budget: Budget, state_dir: Path) -> None:
+    def __init__(
+        self, store: Store, host_budget: Budget, state_dir: Path, on_step: Callable[[float, int], None]
+    ) -> None:
         self._store, self._folder = store, StateFolder(state_dir)
-        self._rounds, self._heartbeats, self._claims = Rounds(store), Heartbeats(), Claims(store, self._folder)
+        self._rounds, self._heartbeats, self._claims = Rounds(store, on_step), Heartbeats(), Claims(store, self._folder)
         self._host_budget, self._snapshots = host_budget, Snapshots(store.storage, host_budget, self._claims)
         self._reads = Reads(store, host_budget, self._snapshots)
         self._checkpoints = Checkpoints(store, self._folder, self._claims, self._heartbeats, self._snapshots)

@@ -108,8 +108,7 @@ class Store:
     async def blank(self, name: Name, spec: Spec, *, trainable: bool) -> Parameter:
         """Zeros, for which the caller has set memory aside. Calls find it once it is added."""
         value = await self.storage.full(sizes(spec), spec.dtype)
-        grad = await self.storage.full(sizes(spec), spec.dtype) if trainable else None
-        return Parameter(name, value, grad, Reservation(self.budget), self.epochs[-1])
+        return Parameter(name, value, Reservation(self.budget), self.epochs[-1], trainable=trainable)
 
     def add(self, parameters: Sequence[Parameter], memory: Reservation) -> None:
         for parameter in parameters:

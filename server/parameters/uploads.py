@@ -55,8 +55,8 @@ class _Upload(Source):
         self._incoming, is_drawn = stack.enter_context(Incoming(data, [self._sent])), request.HasField("distribution")
         self._distribution = checked_distribution(request.distribution, self.name.name) if is_drawn else None
         self.id = request.upload
-        self.names, self.nbytes = [self.name], bytes_of(self._spec, 1 + request.trainable)
-        self.label = f"{self.name}, with its gradient," if request.trainable else str(self.name)
+        self.names, self.nbytes = [self.name], bytes_of(self._spec)
+        self.label = str(self.name)
 
     def has_made(self, parameter: Parameter) -> bool:
         """Whether the request is one that was sent again."""

@@ -62,7 +62,7 @@ async def write(snapshot: Snapshot, lifetime: contextlib.AsyncExitStack, origin:
 
 def bytes_for(reader: Reader, entries: Sequence[Entry]) -> int:
     state = sum(byte_count(reader.specs[key]) for each in entries for key in each.state.values())
-    return state + sum(bytes_of(reader.specs[each.value], 1 + each.trainable) for each in entries)
+    return state + sum(bytes_of(reader.specs[each.value]) for each in entries)
 
 
 async def read(store: Store, reader: Reader, entry: Entry) -> Parameter:

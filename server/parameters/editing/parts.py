@@ -144,6 +144,7 @@ class SetState(_FromContent):
                 parameter.state = {}
                 self.staged = {name: await self.made(name) for name in self._names}
         parameter.state, parameter.algorithm, parameter.steps = self.staged, self._algorithm, self.content.steps
+        parameter.state_floor = 0.0
         if self.content.initial_state is not None:
             parameter.initial_state = self.content.initial_state
 

@@ -12,7 +12,8 @@ from lossd.server.memory.budget import Budget
 from lossd.server.memory.pages import remap
 from lossd.server.ops.core.stages import sizes
 from lossd.server.parameters.distributions import draw
-from lossd.server.parameters.parameter import Gradient, Parameter
+from lossd.server.parameters.gradient import Gradient
+from lossd.server.parameters.parameter import Parameter
 from lossd.server.parameters.reservations import OBJECT_BYTES, Reservation
 from lossd.server.parameters.rows import row_shape
 from lossd.server.parameters.storage import chunks, set_to, sweep
@@ -63,6 +64,10 @@ class _Resize(Edit):
 
     async def apply(self, memory: Reservation) -> None:
         parameter, storage, needed = self.parameter, self.store.storage, self._needed_bytes()
+        if parameter.gradient:
+            if not parameter.is_gone:  # what it frees has been counted on
+                memory.take(parameter.memory, parameter.gradient.nbytes)
+            parameter.gradient = Gradient(parameter.memory)
         before, names = sizes(parameter.spec)[0], list(parameter.state)
         arrays = [parameter.value, *parameter.state.values()]
         parameter.value, parameter.state = None, {}  # so that the list alone refers to them
@@ -75,8 +80,6 @@ class _Resize(Edit):
                 await storage.run(
                     sweep(storage.backend, set_to, parameter.initial_state, {"array": array[before:]}, None)
                 )
-            if parameter.gradient:
-                parameter.gradient = Gradient(await storage.full(arrays[0].shape, arrays[0].dtype))
         parameter.spec, parameter.value, parameter.state = (
             self._spec,
             arrays[0],
@@ -97,7 +100,8 @@ class _Resize(Edit):
         parameter, before = self.parameter, sizes(self.parameter.spec)[0]
         rows = [row_shape(parameter), *[each.shape[1:] for each in parameter.state.values()]]
         row_bytes = sum(map(math.prod, rows)) * parameter.spec.dtype.itemsize
-        return OBJECT_BYTES + self._rows * max(row_bytes, (parameter.memory.nbytes - OBJECT_BYTES) // max(1, before))
+        held = parameter.memory.nbytes - OBJECT_BYTES - (parameter.gradient.nbytes if parameter.gradient else 0)
+        return OBJECT_BYTES + self._rows * max(row_bytes, held // max(1, before))
 
     async def _resize(self, arrays: list[DeviceArray], place: int) -> None:
         storage, shape, dtype = self.store.storage, (self._rows, *arrays[place].shape[1:]), arrays[place].dtype

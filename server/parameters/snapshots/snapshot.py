@@ -30,10 +30,10 @@ _PATIENCE_SECONDS = 0.5  # for which a step waits for the disk, before it leaves
 
 
 class View:
-    """One array of a snapshot."""
+    """One array of a snapshot. Unless its `floor` is 0, elements below that are read as that."""
 
-    def __init__(self, array: DeviceArray) -> None:
-        self.array, self.spec = array, Spec(array.shape, array.dtype)
+    def __init__(self, array: DeviceArray, floor: float) -> None:
+        self.array, self.floor, self.spec = array, floor, Spec(array.shape, array.dtype)
         self.rows = array.shape[0] if array.ndim else 1
         self.kept = KeptRows(self.rows, math.prod(array.shape[1:]) * array.itemsize, CHUNK_BYTES)
 
@@ -60,7 +60,9 @@ class Snapshot:
 
     def views(self, parameter: Parameter, arrays: Iterable[DeviceArray]) -> list[View]:
         """Of those of its arrays that will be read. Called once for it, and also before the next `await`."""
-        self._views[parameter] = list(map(View, arrays))
+        self._views[parameter] = [
+            View(each, 0 if each is parameter.value else parameter.state_floor) for each in arrays
+        ]
         parameter.watchers.append(watcher := _Watcher(functools.partial(self._keep, parameter)))
         self._watching.callback(parameter.watchers.remove, watcher)
         return self._views[parameter]
@@ -78,6 +80,8 @@ class Snapshot:
                 await on_thread(view.kept.restore, list(view.kept.runs), start, block)
             if self._failure:
                 raise StorageError(self._failure)
+            if view.floor:
+                np.maximum(elements := block.view(view.spec.dtype), view.floor, out=elements)
             view.kept.read_up_to(start + len(block))
             self._spiller.recount()
             yield block
