@@ -5,6 +5,7 @@ import enum
 import functools
 import itertools
 import json
+import queue
 import re
 import secrets
 import threading
@@ -17,13 +18,15 @@ import numpy as np
 import typer
 from rich.console import Console
 
-from lossd.client import Client, LossdError, PrivateServer, connect
+from lossd.client import Client, Handle, LossdError, PrivateServer, connect
 
 from .reporting import JsonOption, MetricsOption, failure, metrics_pages, milliseconds, table
 from .samples import NoMetrics, Samples
-from .workloads import WORKLOADS, Arguments, Draw
+from .tables import MULTI_HOT, ONE_HOT, batches, capped, put_tables, train_step
+from .workloads import TABLES, WORKLOADS, Arguments, Draw
 
 _WARM_UP_SHARE = 0.1  # of the time that is measured
+_BATCHES = 16  # of ids that take turns, so that the caches do not hold their rows
 _HEADINGS = {
     "shape": "shape",
     "concurrency": "callers",
@@ -55,7 +58,11 @@ def bench(
         ),
     ] = None,
     op: Annotated[
-        str, typer.Option(help="Its forward is called; for the cross-entropies, loss and gradient.")
+        str,
+        typer.Option(
+            help="Its forward is called; for the cross-entropies, loss and gradient; for "
+            "embedding_bags, a whole training step of 26 tables."
+        ),
     ] = "cross_entropy",
     shape: Annotated[
         list[str] | None, typer.Option(help="Sizes such as 256x1000. Repeat it for more rows.", show_default="the op's")
@@ -66,6 +73,7 @@ def bench(
     dtype: Annotated[FloatType, typer.Option(case_sensitive=False, help="The type of floats.")] = FloatType.FLOAT32,
     backward: Annotated[bool, typer.Option("--backward", help="Call the op's backward.")] = False,
     resident: Annotated[bool, typer.Option("--resident", help="Keep the op's weight on the server meanwhile.")] = False,
+    multi_hot: Annotated[bool, typer.Option("--multi-hot", help="Give embedding_bags up to 100 ids a bag.")] = False,
     seconds: Annotated[float, typer.Option(min=0.01, max=3600, help="How long each row is measured.")] = 3.0,
     timeout: Annotated[float, typer.Option(min=0.01, help="The seconds that a call may take.")] = 30.0,
     metrics: MetricsOption = None,
@@ -80,8 +88,13 @@ def bench(
     try:
         with _connected(address, metrics, timeout) as (client, pages):
             for sizes in shapes:
-                with _prepared(client, op, sizes, Draw(np.dtype(dtype.value)), backward, resident) as call:
-                    for callers in concurrency or [1]:
+                draw, counts = Draw(np.dtype(dtype.value)), concurrency or [1]
+                with (
+                    _training(client, sizes, draw, max(counts), multi_hot)
+                    if op == TABLES
+                    else _prepared(client, op, sizes, draw, backward, resident)
+                ) as call:
+                    for callers in counts:
                         load = {"shape": "x".join(map(str, sizes)), "concurrency": callers}
                         rows.append({**work, **load, **_measure(call, callers, seconds, op, pages)})
                         if as_json:
@@ -137,6 +150,33 @@ def _prepared(
         yield _bind(client, op, arguments, draw, backward)
 
 
+@contextlib.contextmanager
+def _training(
+    client: Client, sizes: list[int], draw: Draw, callers: int, multi_hot: bool
+) -> Iterator[Callable[[], object]]:
+    """A step, of one of as many models as there are callers."""
+    (batch_size, most_rows, width), idle = sizes, queue.SimpleQueue[list[Handle]]()
+    rows = capped(most_rows)
+    drawn = batches(batch_size, rows, MULTI_HOT if multi_hot else ONE_HOT)
+    ids, upstream = itertools.cycle(list(itertools.islice(drawn, _BATCHES))), draw.floats(batch_size, len(rows) * width)
+
+    def step() -> None:
+        tables = idle.get()
+        try:
+            train_step(client, tables, next(ids), upstream)
+        finally:
+            idle.put(tables)
+
+    try:
+        for caller in range(callers):
+            idle.put(put_tables(client, rows, width, f"model-{caller}-table"))
+        yield step
+    finally:
+        for name in client.list_parameters():
+            if name.startswith("model-"):
+                client.delete(name)
+
+
 def _bind(client: Client, op: str, arguments: Arguments, draw: Draw, backward: bool) -> Callable[[], object]:
     if backward:
         upstream = draw.floats(*client.forward(op, **arguments).output.shape)
@@ -156,8 +196,10 @@ def _measure(call: Callable[[], object], callers: int, seconds: float, op: str, 
 
     # Means add up, which percentiles do not. Wire is all that is left: the SDK, the transport and the checks.
     mean = float(np.mean(latencies))
-    queue, compute = (served.mean(f"lossd_{phase}_seconds", op=op) for phase in ("queue", "compute"))
+    queued, compute = (served.mean(f"lossd_{phase}_seconds", op=op) for phase in ("queue", "compute"))
     timed = int(served.total("lossd_request_seconds_count", op=op))
+    if op == TABLES and queued is not None and compute is not None:  # a step is two calls of the op and an update
+        queued, compute, timed = 2 * queued, 2 * compute + (served.mean("lossd_step_seconds") or 0), timed // 2
     if pages and abs(timed - len(latencies)) > callers:  # a server counts a call after it has answered
         typer.echo(
             f"lossd: the metrics count {timed:,} calls of {op} for the {len(latencies):,} that were sent, "
@@ -169,8 +211,8 @@ def _measure(call: Callable[[], object], callers: int, seconds: float, op: str, 
         "calls_per_second": len(latencies) / elapsed,
         **{f"p{rank}_ms": milliseconds(float(np.percentile(latencies, rank))) for rank in (50, 90, 99)},
         "mean_ms": milliseconds(mean),
-        "wire_ms": None if queue is None or compute is None else milliseconds(mean - queue - compute),
-        "queue_ms": milliseconds(queue),
+        "wire_ms": None if queued is None or compute is None else milliseconds(mean - queued - compute),
+        "queue_ms": milliseconds(queued),
         "compute_ms": milliseconds(compute),
     }
 

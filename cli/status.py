@@ -63,6 +63,7 @@ def _reports(addresses: str, metrics: str | None, run: str, interval: float) -> 
             "servers": [_describe_server(page, samples) for page, samples in now.items()],
             "recent": _describe_ops(gains),
             "since_start": _describe_ops(list(now.values())),
+            "tables": {"recent": _describe_tables(gains), "since_start": _describe_tables(list(now.values()))},
         }
         before = now
 
@@ -108,6 +109,17 @@ def _describe_server(page: str, samples: Samples) -> Report:
         "device": facts.get("device"),
         "threads": int(facts["threads"]) if "threads" in facts else None,
         **{name: int(samples.total(f"lossd_{name}")) for name in _GAUGES},
+    }
+
+
+def _describe_tables(servers: list[Samples]) -> Report:
+    samples = Samples.together(servers)
+    return {
+        "rows_looked_up": int(samples.total("lossd_rows_looked_up_total")),
+        "distinct_rows": int(samples.total("lossd_distinct_rows_total")),
+        "steps": int(samples.total("lossd_step_seconds_count")),
+        "step_p50_ms": milliseconds(samples.quantile(0.5, "lossd_step_seconds")),
+        "step_p99_ms": milliseconds(samples.quantile(0.99, "lossd_step_seconds")),
     }
 
 

@@ -24,6 +24,14 @@ _OP_HEADINGS = {
     "queue_ms": "queue",
     "compute_ms": "compute",
 }
+_TABLE_HEADINGS = {
+    "time": "time",
+    "rows_looked_up": "rows looked up",
+    "distinct_rows": "distinct rows",
+    "steps": "steps",
+    "step_p50_ms": "step p50",
+    "step_p99_ms": "step p99",
+}
 
 
 def render(report: Report, interval: float) -> Group:
@@ -37,6 +45,10 @@ def render(report: Report, interval: float) -> Group:
     if report["servers"]:
         parts += [_render_ops(f"In the last {interval:g} s", report["recent"])]
         parts += [_render_ops("Since the start", report["since_start"])]
+    recent, since_start = report["tables"]["recent"], report["tables"]["since_start"]
+    if since_start["rows_looked_up"] or since_start["steps"]:
+        rows = [{"time": f"last {interval:g} s", **recent}, {"time": "since the start", **since_start}]
+        parts += [table("Lookups and steps, with times in ms", _TABLE_HEADINGS, rows)]
     return Group(*parts)
 
 

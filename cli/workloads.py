@@ -9,6 +9,8 @@ from lossd.protos.tensors import Array
 
 Arguments = dict[str, Any]
 
+TABLES = "embedding_bags"  # whose workload is in `tables.py`
+
 
 class Draw:
     """Makes seeded arrays."""
@@ -84,6 +86,7 @@ WORKLOADS = {
     **dict.fromkeys(["log_softmax", "relu", "leaky_relu"], _matrix()),
     **dict.fromkeys(["embedding", "embedding_bag"], Workload("bags x length x rows x width", "64x16x4096x64", _lookup)),
     **dict.fromkeys(["space_to_batch_nd", "batch_to_space_nd"], _blocks()),
+    TABLES: Workload("batch x most rows x width", "2048x1000000x64", dict),
     "linear_cross_entropy": Workload("rows x width x classes", "64x64x4096", _head_loss),
     "linear_top_k": Workload("rows x width x classes", "64x64x4096", _top_k),
     "one_hot": Workload("rows x classes", "256x1000", _one_hot),

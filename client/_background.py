@@ -72,7 +72,7 @@ def start_in_background(call: Callable[..., Result], /, *arguments: Any, **keywo
 
 def wait_for_background_calls(handles: Iterable[Handle]) -> None:
     """So that a blocking call takes its place in that order. A future's callback cannot: they may be waiting for it."""
-    if not isinstance(threading.current_thread(), BackgroundCall | DeliveryThread):
+    if _last and not isinstance(threading.current_thread(), BackgroundCall | DeliveryThread):
         for thread in filter(None, map(_last.get, handles)):
             with uninterrupted():
                 wait(thread.has_had_its_turn)
@@ -86,6 +86,8 @@ def _snapshot(value: Any) -> Any:
         return as_array("a tensor", value, "numeric").copy()
     if isinstance(value, Mapping):
         return {key: _snapshot(each) for key, each in value.items()}
+    if type(value) is tuple:  # which embedding_bags tells from a list
+        return tuple(map(_snapshot, value))
     return list(map(_snapshot, value)) if isinstance(value, Iterable) else value
 
 
@@ -94,6 +96,6 @@ def _trainable(snapshot: Any) -> Iterator[Handle]:
         yield snapshot
     elif isinstance(snapshot, dict):
         yield from _trainable([*snapshot, *snapshot.values()])
-    elif isinstance(snapshot, list):
+    elif isinstance(snapshot, list | tuple):
         for each in snapshot:
             yield from _trainable(each)

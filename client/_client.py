@@ -11,12 +11,13 @@ from lossd.protos.errors import InvalidArgument, LossdError, quoted
 from lossd.protos.tensors import Array, Spec
 
 from ._background import start_in_background
-from ._calls import OpCalls
+from ._calls import Names, OpCalls
 from ._checks import checked_name, checked_seconds
 from ._concurrency.future import failed
 from ._concurrency.signals import uninterrupted
 from ._contents import ContentCalls
 from ._environment import File, chosen_state_dir, variable
+from ._lookups import LookupCalls, forward_once_each
 from ._parameters import ParameterCalls
 from ._private import PrivateServer
 from ._results import Results
@@ -72,7 +73,9 @@ def connect(
     return Client(GrpcTransport.to_address(address, patience, tls, token, token_file), run=run, timeout=timeout)
 
 
-class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], ParameterCalls, ContentCalls, TrainingCalls):
+class Client(
+    OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], ParameterCalls, ContentCalls, LookupCalls, TrainingCalls
+):
     """Made by `connect`. Threads may share it. `client.futures` has the same calls, returning futures."""
 
     def __init__(self, transport: Transport, *, run: str = "", timeout: float = 300.0) -> None:
@@ -86,6 +89,14 @@ class Client(OpCalls[Results[Array], Results[Spec], Results[pb.OpInfo]], Paramet
         client = object.__new__(cls)
         client._session = session
         return client
+
+    def forward(
+        self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any
+    ) -> Results[Array]:
+        """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
+        if not outputs and (rows := forward_once_each(self._session, op, arguments, timeout)) is not None:
+            return Results({"output": rows})
+        return super().forward(op, outputs=outputs, timeout=timeout, **arguments)
 
     def is_serving(self, *, timeout: float | None = None) -> bool:
         """False while the server warms up or drains. Raises Unavailable if it cannot be reached."""
@@ -134,6 +145,7 @@ class Futures(OpCalls[Future[Results[Array]], Future[Results[Spec]], Future[Resu
     """
 
     is_serving = _on_a_thread(Client.is_serving)
+    embedding_bags = _on_a_thread(Client.embedding_bags)
     put = _on_a_thread(Client.put)
     attach = _on_a_thread(Client.attach)
     get = _on_a_thread(Client.get)

@@ -198,6 +198,7 @@ class ContentCalls:
         """Once the earlier calls on the handle have ended."""
         wait_for_background_calls(handles := listed([parameter]))
         self._settle(handles, timeout)
+        self._session.send_held(handles, timeout)
         name, call = self._session.name(parameter), secrets.randbits(64)
         return messages.Writer(parameter=name, call=call, rank=parameter.rank, world_size=parameter.world_size)
 

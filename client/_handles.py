@@ -1,5 +1,6 @@
 """What stands for a tensor that is not in this process: a resident one, or one that the server will draw."""
 
+import functools
 import operator
 import secrets
 from collections.abc import Iterable
@@ -45,6 +46,7 @@ class Handle:
         self.refresh(info)
         self._incarnation, self._round, self.rejoins = info.incarnation, info.round, info.rejoins
         self.is_in_doubt = False  # about a write to its gradient
+        self.may_be_synced = False  # so that the server may refuse what is added to its gradient
         self.has_unreported_step = False  # one that raised, and has turned out to be taken
 
     def rejoin(self, info: messages.ParameterInfo) -> None:
@@ -56,25 +58,39 @@ class Handle:
         """Whether that describes this very parameter, in this round or a later one."""
         return info.incarnation == self._incarnation and info.round >= self._round
 
+    def is_replaced_by(self, info: messages.ParameterInfo) -> bool:
+        is_named = (self.run, self.name) == (info.parameter.run, info.parameter.name)
+        return is_named and info.incarnation != self._incarnation
+
     def is_in_step_with(self, other: "Handle") -> bool:
         return (self._incarnation, self._round) == (other._incarnation, other._round)
 
-    def ticket(self, client: int, *, to_drop: bool = False) -> pb.Ticket:
+    def ticket(self, client: int, sequence: int = 0, *, to_drop: bool = False) -> pb.Ticket:
         if self.is_in_doubt and not to_drop:
             raise Conflict(
                 f"a call that adds to the gradient of {self.name!r} got no answer, so it may have counted or not. "
                 "Skip this step."
             )
-        return pb.Ticket(
-            parameter=pb.ParameterName(run=self.run, name=self.name),
-            incarnation=self._incarnation,
-            round=self._round,
-            rank=self.rank,
-            world_size=self.world_size,
-            writer=self._writer,
-            sequence=secrets.randbits(64),  # a count would repeat in a copy of the handle, or after a fork
-            client=client,
+        ticket = pb.Ticket()
+        ticket.CopyFrom(
+            _ticket(self.run, self.name, self._incarnation, self.rank, self.world_size, self._writer, client)
         )
+        ticket.round, ticket.sequence = self._round, sequence or new_sequence()
+        return ticket
+
+
+def new_sequence() -> int:
+    """A count would repeat in a copy of a handle, or after a fork."""
+    return secrets.randbits(64)
+
+
+@functools.lru_cache(maxsize=4096)
+def _ticket(run: str, name: str, incarnation: int, rank: int, world_size: int, writer: int, client: int) -> pb.Ticket:
+    """The part that stays from round to round, which is several times quicker to copy than to make."""
+    parameter = pb.ParameterName(run=run, name=name)
+    return pb.Ticket(
+        parameter=parameter, incarnation=incarnation, rank=rank, world_size=world_size, writer=writer, client=client
+    )
 
 
 Handles: TypeAlias = Handle | Iterable[Handle]

@@ -84,6 +84,11 @@ def call_request(
         raise _bad_names(op, *inputs, *attributes, *wanted) from None
 
 
+def with_tickets(request: Request, tickets: Iterable[pb.Ticket]) -> Request:
+    """Protobuf merges messages that are concatenated."""
+    return Request(request.header + pb.CallHeader(tickets=tickets).SerializeToString(), request.arrays, trains=True)
+
+
 @functools.lru_cache(maxsize=1024, typed=True)
 def _encode(method: pb.Method, op: str, specs: tuple[Any, ...], wanted: tuple[str, ...], /, **attributes: Any) -> bytes:
     """Each of `specs` ends with None if the tensor is sent, with () if it is omitted, or with a ParameterName."""

@@ -8,6 +8,7 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 
 from ._handles import Handle
+from ._held import Held
 
 Seen = messages.SaveRequest.Seen
 
@@ -17,6 +18,7 @@ class OpenStep(NamedTuple):
 
     handles: Sequence[Handle]
     tickets: Sequence[pb.Ticket]
+    is_skip: bool = False
 
 
 def _key(name: pb.ParameterName) -> tuple[str, str]:
@@ -27,7 +29,7 @@ class Job:
     """Threads share it without a lock, since each change is one operation on a dictionary."""
 
     def __init__(self) -> None:
-        self.id = secrets.randbits(64)
+        self.id, self.held = secrets.randbits(64), Held()
         self._seen: dict[tuple[str, str], Seen] = {}
         self._open: dict[tuple[str, str], OpenStep] = {}
 
@@ -59,13 +61,20 @@ class Job:
 
     def changed(self, info: messages.ParameterInfo) -> None:
         """By a put, a load or a step. Another job may replace what this one has neither loaded nor trained."""
-        lineage = info.lineage if info.steps or info.round else 0
-        self._seen[_key(info.parameter)] = Seen(parameter=info.parameter, lineage=lineage)
-        self._open.pop(_key(info.parameter), None)
+        self._note(info)
+        self.held.drop([each for each in self.held.handles() if each.is_replaced_by(info)])
+
+    def _note(self, info: messages.ParameterInfo) -> None:
+        name, lineage = info.parameter, info.lineage if info.steps or info.round else 0
+        known = self._seen.get(key := _key(name))
+        if not known or known.lineage != lineage or known.parameter.epoch != name.epoch:
+            self._seen[key] = Seen(parameter=name, lineage=lineage)
+        self._open.pop(key, None)
 
     def deleted(self, name: pb.ParameterName) -> None:
         self._seen.pop(_key(name), None)
         self._open.pop(_key(name), None)
+        self.held.drop([each for each in self.held.handles() if (each.run, each.name) == _key(name)])
 
     def open_steps(self, handles: Iterable[Handle] | None = None) -> list[OpenStep]:
         """Those that these handles take part in, or all."""
@@ -76,13 +85,15 @@ class Job:
         return [step for step in steps if wanted is None or not wanted.isdisjoint(step.handles)]
 
     def open(self, step: OpenStep) -> None:
-        self._open.update({_key(ticket.parameter): step for ticket in step.tickets})
+        self._open.update({(handle.run, handle.name): step for handle in step.handles})
 
     def close(self, step: OpenStep, answer: Sequence[messages.ParameterInfo] = ()) -> None:
         """The answer is empty if the step was not taken."""
+        if answer:
+            self.held.drop(step.handles, was_sent_along=not step.is_skip)
         for handle, info in zip(step.handles, answer, strict=False):
             handle.follow(info)
-            self.changed(info)
-        for ticket in step.tickets:
-            if self._open.get(_key(ticket.parameter)) is step:
-                self._open.pop(_key(ticket.parameter), None)
+            self._note(info)
+        for handle in () if answer else step.handles:
+            if self._open.get((handle.run, handle.name)) is step:
+                self._open.pop((handle.run, handle.name), None)

@@ -13,10 +13,12 @@ from lossd.protos.errors import Conflict, DeadlineExceeded, LossdError, NotFound
 
 from ._checks import checked_name, checked_seconds
 from ._concurrency.signals import sleep, uninterrupted
-from ._handles import Handle
+from ._handles import Handle, new_sequence
+from ._headers import with_tickets
 from ._heartbeat import TIMEOUT_SECONDS, Heartbeat
+from ._held import Backward
 from ._job import Job, OpenStep
-from ._transports.base import Transport
+from ._transports.base import Request, Transport
 
 Declarations: TypeAlias = Mapping[str, Mapping[str, pb.OpInfo.Input | None]]  # each op's inputs; None for attributes
 Infos: TypeAlias = Sequence[messages.ParameterInfo]
@@ -51,6 +53,35 @@ class Session:
         if isinstance(parameter, Handle):
             return pb.ParameterName(run=parameter.run, name=parameter.name, epoch=parameter.epoch)
         return self.job.name(self.run, checked_name("parameter", parameter))
+
+    def tickets(self, handles: Iterable[Handle], *, to_drop: bool = False) -> list[pb.Ticket]:
+        client, sequence = self.job.id, new_sequence()
+        return [handle.ticket(client, sequence, to_drop=to_drop) for handle in handles]
+
+    def send_held(self, handles: Iterable[Handle], timeout: float | None) -> None:
+        """The backward passes that are held back for these handles."""
+        with uninterrupted():
+            for backward in self.job.held.calls_for(handles, self.transport):
+                self.transport.compute(self._with_tickets(backward), self.seconds(timeout))
+                self.job.held.remove(backward)
+
+    def ask_after_held(self, handles: Iterable[Handle], method: str, request: Message, timeout: float | None) -> Any:
+        """Make one of the `SEQUELS`, in one round trip with the last of the backward passes that it must follow."""
+        held, ends = self.job.held, time.monotonic() + self.seconds(timeout)
+        if not (calls := held.calls_for(handles, self.transport)):
+            return self.ask(method, request, timeout)
+        for backward in calls[:-1]:
+            self.transport.compute(self._with_tickets(backward), ends - time.monotonic())
+            held.remove(backward)
+        first = self._with_tickets(calls[-1])
+        response = self.transport.compute_and_ask(first, method, request, round(ends - time.monotonic(), 3))
+        held.remove(calls[-1])
+        return response
+
+    def _with_tickets(self, backward: Backward) -> Request:
+        if not backward.sent:
+            backward.sent = with_tickets(backward.request(self.transport), self.tickets(backward.handles))
+        return backward.sent
 
     def settle(self, handles: Iterable[Handle] | None, timeout: float | None) -> None:
         """Find out what became of the steps that got no answer: those of some handles, or all."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -9,16 +10,18 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.attributes import encode_attributes
 from lossd.protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError, NotFound, TooLarge, quoted
+from lossd.protos.framing import LARGE_BYTES
 
 from ._background import wait_for_background_calls
 from ._calls import Names, Tensor, op_request
 from ._checks import checked_flag, checked_number
 from ._concurrency.signals import uninterrupted
 from ._handles import Handle, Handles, listed
-from ._headers import names, plain_attributes
+from ._headers import names, plain_attributes, with_tickets
+from ._held import Backward, backward_of
 from ._job import OpenStep
 from ._session import Session
-from ._transports.base import Request
+from ._transports.base import Distance
 
 Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]
 
@@ -31,26 +34,61 @@ class TrainingCalls:
     _session: Session
 
     def accumulate(
-        self, op: str, grad_output: Tensor, /, *, gradients: Names = (), timeout: float | None = None, **arguments: Any
+        self,
+        op: str,
+        grad_output: Tensor,
+        /,
+        *,
+        gradients: Names = (),
+        defer: bool = False,
+        timeout: float | None = None,
+        **arguments: Any,
     ) -> None:
         """As `backward`, but the gradients are added to those of trainable parameters, exactly once.
 
-        `gradients` names the inputs to add to: by default all that are trainable.
+        `gradients` names the inputs to add to: by default all that are trainable. For "embedding_bags" the arguments
+        are those of `embedding_bags`.
+
+        With `defer`, a lookup's backward pass may be copied and held back. Those that are held share one call, which
+        travels with the next `sync`, `scale` or `step` of their tables, and whose failure that raises.
         """
-        trainable = {name: each for name, each in arguments.items() if isinstance(each, Handle) and each.trainable}
-        wanted = list(names(gradients) or trainable)
-        if not wanted or not trainable.keys() >= set(wanted):
-            raise InvalidArgument(
-                f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "
-                f"it was asked for {wanted}."
-            )
-        timeout = self._session.seconds(timeout)
-        handles = list(dict.fromkeys(trainable[name] for name in wanted))
-        arguments["grad_output"] = grad_output
-        header, arrays, _ = op_request(self._session, pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
+        session, timeout, defer = self._session, self._session.seconds(timeout), checked_flag("defer", defer)
+        if backward := backward_of(op, grad_output, gradients, arguments, session.transport, defer=defer):
+            if defer and self._hold(backward, timeout):
+                return
+            backward = backward.for_network(session.transport) or backward
+            request, handles = backward.request(session.transport), backward.handles
+        else:
+            trainable = {name: each for name, each in arguments.items() if isinstance(each, Handle) and each.trainable}
+            wanted = list(names(gradients) or trainable)
+            if not wanted or not trainable.keys() >= set(wanted):
+                raise InvalidArgument(
+                    f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "
+                    f"it was asked for {wanted}."
+                )
+            handles = list(dict.fromkeys(trainable[name] for name in wanted))
+            arguments["grad_output"] = grad_output
+            request = op_request(session, pb.METHOD_BACKWARD, op, arguments, wanted, timeout)
         with uninterrupted(WRITE_GRACE_SECONDS), self._writing(handles, timeout) as tickets:
-            header += pb.CallHeader(tickets=tickets).SerializeToString()  # protobuf merges what is concatenated
-            self._session.transport.compute(Request(header, arrays, trains=True), timeout)
+            session.transport.compute(with_tickets(request, tickets), timeout)
+
+    def _hold(self, backward: Backward, timeout: float) -> bool:
+        """False for one that had better go now: because that costs less, or so that its error comes now."""
+        session, handles = self._session, backward.handles
+        is_dear = session.transport.distance is Distance.PROCESS and backward.upstream.nbytes >= LARGE_BYTES
+        if is_dear or not backward.is_valid():
+            return False
+        with uninterrupted(WRITE_GRACE_SECONDS):
+            self._catch_up(handles, timeout)
+            if any(each.is_in_doubt or each.may_be_synced for each in handles):
+                return False
+            if session.job.held.would_overflow(backward):
+                session.send_held(handles, timeout)
+                return False
+            # A single feature waits to be joined with others, and its rows are summed then.
+            summed = backward.for_network(session.transport) if len(backward.bags.tables) > 1 else None
+            session.job.held.add(summed or backward.copied(session.transport))
+        return True
 
     def sync(self, parameters: Handles, *, maximum: bool = False, timeout: float | None = None) -> list[float]:
         """Wait for every rank, and give each mean gradient's squared norm, or with `maximum` its largest magnitude.
@@ -58,9 +96,11 @@ class TrainingCalls:
         Either is inf or NaN unless all of the gradient is finite.
         """
         maximum = checked_flag("maximum", maximum)
-        request = messages.SyncRequest(tickets=self._tickets(listed(parameters), timeout), maximum=maximum)
+        request = messages.SyncRequest(tickets=self._tickets(handles := listed(parameters), timeout), maximum=maximum)
         with uninterrupted(WRITE_GRACE_SECONDS):
-            reply = self._session.ask("Sync", request, timeout)
+            for handle in handles:
+                handle.may_be_synced = True
+            reply = self._session.ask_after_held(handles, "Sync", request, timeout)
         return list(reply.maxima if maximum else reply.squared_norms)
 
     def scale(
@@ -84,7 +124,9 @@ class TrainingCalls:
         )
         with uninterrupted(WRITE_GRACE_SECONDS), self._writing(handles, timeout, is_whole=True) as tickets:
             request.tickets.extend(tickets)
-            self._session.ask("Scale", request, timeout)
+            self._session.ask_after_held(handles, "Scale", request, timeout)
+            for handle in handles:
+                handle.may_be_synced = False
 
     def reserve(
         self, /, parameters: Ruled, algorithm: str | None = None, *, timeout: float | None = None, **options: Any
@@ -99,7 +141,8 @@ class TrainingCalls:
     ) -> None:
         """Wait for every rank, update the parameters by the mean of the ranks' gradients, and clear those.
 
-        `algorithm` is "sgd", "adam", "adamw", "adagrad" or "sparse_adam", and `options` are PyTorch's for it. Beside
+        `algorithm` is "sgd", "adam", "adamw", "adagrad" or "sparse_adam", and `options` are PyTorch's for it; or
+        "rowwise_adagrad", with `lr`, `eps` and `weight_decay`. Beside
         them, `scale` multiplies the gradient first, `restart=True` drops the optimizer's state, and
         `zero_if_missing=True` steps a parameter that got no gradient as if it were 0. A mapping gives each parameter
         an algorithm or options of its own.
@@ -131,6 +174,7 @@ class TrainingCalls:
         rejoins = [each.rejoins for each in handles]
         request = messages.JoinRequest(tickets=tickets, rejoins=rejoins, divide_by_active_ranks=not by_all)
         with uninterrupted(WRITE_GRACE_SECONDS):
+            self._session.send_held(handles, timeout)
             self._session.ask("Join", request, timeout)
 
     def rejoin(self, parameters: Handles, *, timeout: float | None = None) -> None:
@@ -156,7 +200,7 @@ class TrainingCalls:
         with uninterrupted():
             self._catch_up(handles, timeout)
             self._session.heartbeat.start()
-        return [handle.ticket(self._session.job.id, to_drop=to_drop) for handle in handles]
+        return self._session.tickets(handles, to_drop=to_drop)
 
     @contextlib.contextmanager
     def _writing(
@@ -178,7 +222,7 @@ class TrainingCalls:
     def _decide(self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None) -> None:
         with uninterrupted(WRITE_GRACE_SECONDS):
             stepped = self._catch_up(handles, timeout)  # for which this is that call again
-            others = [each for each in handles if each not in stepped]
+            others = [each for each in handles if each not in stepped] if stepped else handles
             if others or not stepped:
                 self._send_decision(others, rules, timeout)
             for handle in handles:  # until this returns, which a signal's handler may yet prevent
@@ -189,13 +233,15 @@ class TrainingCalls:
     def _send_decision(
         self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None
     ) -> None:
-        job, step = self._session.job, OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules))
+        job, step = self._session.job, OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules), not rules)
         request = messages.StepRequest(tickets=step.tickets, rules=[rules[each] for each in handles if rules])
         job.open(step)
         try:
-            job.close(step, self._session.ask("Step", request, timeout).parameters)
+            job.close(step, self._session.ask_after_held(handles if rules else (), "Step", request, timeout).parameters)
         except LossdError as error:
-            if isinstance(error, _REFUSALS) or _gave_up_waiting(error):
+            # A backward pass that was sent again may be what failed, after the step of an earlier attempt.
+            is_alone = not rules or set(handles).isdisjoint(job.held.handles())
+            if is_alone and (isinstance(error, _REFUSALS) or _gave_up_waiting(error)):
                 job.close(step)
             raise
 
@@ -214,10 +260,24 @@ def _bounds(pair: Any) -> messages.ScaleRequest.Bounds:
 
 
 def _rules(parameters: Ruled, algorithm: str | None, options: Mapping[str, Any]) -> dict[Handle, messages.Rule]:
-    own = parameters if isinstance(parameters, Mapping) else {handle: {} for handle in listed(parameters)}
-    if not all(isinstance(each, Mapping) for each in own.values()):
-        raise InvalidArgument("each parameter's own options must be a mapping, such as {'algorithm': 'adam'}.")
-    return {handle: _rule(**{"algorithm": algorithm, **options, **own[handle]}) for handle in listed(own)}
+    if not isinstance(parameters, Mapping):
+        return dict.fromkeys(listed(parameters), _rule(**{"algorithm": algorithm, **options}))
+    rules: dict[Handle, messages.Rule] = {}
+    last: tuple[Mapping[str, Any], messages.Rule] | None = None
+    for handle, own in zip(listed(parameters), parameters.values(), strict=True):
+        if last is None or not _has_the_same_items(own, last[0]):
+            if not isinstance(own, Mapping):
+                raise InvalidArgument("each parameter's own options must be a mapping, such as {'algorithm': 'adam'}.")
+            last = own, _rule(**{"algorithm": algorithm, **options, **own})
+        rules[handle] = last[1]
+    return rules
+
+
+def _has_the_same_items(one: Any, other: Mapping[str, Any]) -> bool:
+    """By identity, as the options of one group have. Values such as tensors cannot be compared."""
+    return one is other or (
+        type(one) is dict and list(one) == list(other) and all(map(operator.is_, one.values(), other.values()))
+    )
 
 
 def _rule(

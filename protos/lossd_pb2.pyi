@@ -391,8 +391,16 @@ class ReplyHeader(_message.Message):
     compact: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     def __init__(self, results: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., compact: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
 
+class Sequel(_message.Message):
+    __slots__ = ("rpc", "request")
+    RPC_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    rpc: str
+    request: bytes
+    def __init__(self, rpc: _Optional[str] = ..., request: _Optional[bytes] = ...) -> None: ...
+
 class CallFrame(_message.Message):
-    __slots__ = ("id", "header", "data", "timeout", "session", "regions", "result_regions", "is_filling")
+    __slots__ = ("id", "header", "data", "timeout", "session", "regions", "result_regions", "is_filling", "sequel")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -401,6 +409,7 @@ class CallFrame(_message.Message):
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     RESULT_REGIONS_FIELD_NUMBER: _ClassVar[int]
     IS_FILLING_FIELD_NUMBER: _ClassVar[int]
+    SEQUEL_FIELD_NUMBER: _ClassVar[int]
     id: int
     header: bytes
     data: _containers.RepeatedScalarFieldContainer[bytes]
@@ -409,10 +418,11 @@ class CallFrame(_message.Message):
     regions: _containers.RepeatedScalarFieldContainer[int]
     result_regions: _containers.RepeatedScalarFieldContainer[int]
     is_filling: bool
-    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., timeout: _Optional[float] = ..., session: _Optional[bytes] = ..., regions: _Optional[_Iterable[int]] = ..., result_regions: _Optional[_Iterable[int]] = ..., is_filling: _Optional[bool] = ...) -> None: ...
+    sequel: Sequel
+    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., timeout: _Optional[float] = ..., session: _Optional[bytes] = ..., regions: _Optional[_Iterable[int]] = ..., result_regions: _Optional[_Iterable[int]] = ..., is_filling: _Optional[bool] = ..., sequel: _Optional[_Union[Sequel, _Mapping]] = ...) -> None: ...
 
 class ReplyFrame(_message.Message):
-    __slots__ = ("id", "header", "data", "regions", "error", "room", "streamed_input")
+    __slots__ = ("id", "header", "data", "regions", "error", "room", "streamed_input", "response")
     ID_FIELD_NUMBER: _ClassVar[int]
     HEADER_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
@@ -420,6 +430,7 @@ class ReplyFrame(_message.Message):
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
     STREAMED_INPUT_FIELD_NUMBER: _ClassVar[int]
+    RESPONSE_FIELD_NUMBER: _ClassVar[int]
     id: int
     header: bytes
     data: _containers.RepeatedScalarFieldContainer[bytes]
@@ -427,7 +438,8 @@ class ReplyFrame(_message.Message):
     error: Error
     room: _containers.RepeatedScalarFieldContainer[int]
     streamed_input: int
-    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., regions: _Optional[_Iterable[int]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., room: _Optional[_Iterable[int]] = ..., streamed_input: _Optional[int] = ...) -> None: ...
+    response: bytes
+    def __init__(self, id: _Optional[int] = ..., header: _Optional[bytes] = ..., data: _Optional[_Iterable[bytes]] = ..., regions: _Optional[_Iterable[int]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., room: _Optional[_Iterable[int]] = ..., streamed_input: _Optional[int] = ..., response: _Optional[bytes] = ...) -> None: ...
 
 class Filled(_message.Message):
     __slots__ = ("id", "bytes")

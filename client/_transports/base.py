@@ -1,6 +1,8 @@
 """What a client needs of the way to its engine."""
 
 import abc
+import enum
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
@@ -16,6 +18,14 @@ from lossd.protos.tensors import Array, Slot, Spec, dtype_of
 
 Progress: TypeAlias = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
 Upload: TypeAlias = messages.PutRequest | messages.WriteRequest  # the first message of one
+
+
+class Distance(enum.Enum):
+    """How far away the engine is, which decides what is worth doing to save bytes or round trips."""
+
+    PROCESS = enum.auto()
+    HOST = enum.auto()
+    NETWORK = enum.auto()
 
 
 class Request(NamedTuple):
@@ -50,6 +60,7 @@ class Transport(abc.ABC):
     """
 
     address: str
+    distance = Distance.HOST
 
     @abc.abstractmethod
     def compute(self, request: Request, timeout: float) -> Results[Array]:
@@ -77,11 +88,19 @@ class Transport(abc.ABC):
     def close(self) -> None:
         """Fail the calls in flight, and all later ones, with Cancelled."""
 
+    def compute_and_ask(self, first: Request, method: str, request: Message, timeout: float) -> Any:
+        """`ask` for one of the `SEQUELS` once a Backward with tickets has succeeded, in one round trip if it can."""
+        ends = time.monotonic() + timeout
+        self.compute(first, timeout)
+        return self.ask(method, request, max(0, ends - time.monotonic()))
 
-def set_patience(request: Message, seconds_left: float) -> None:
-    """A barrier gives up a little before its call does, so that the caller hears which ranks are missing."""
-    if isinstance(request, messages.SyncRequest | messages.ScaleRequest | messages.StepRequest):
-        request.patience = 0.9 * seconds_left
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """For a result that the client computes."""
+        return np.empty(shape, dtype)
+
+    def empty_input(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """For an input that no op writes over. It lies where `compute` need not copy it, if there is such a place."""
+        return self.empty(shape, dtype)
 
 
 def chunks_with_progress(arrays: Sequence[Array], progress: Progress) -> Iterator[Array]:

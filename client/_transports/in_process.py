@@ -19,10 +19,11 @@ from lossd.client._concurrency.signals import receive, uninterrupted
 from lossd.client._concurrency.timers import later
 from lossd.client._results import Results
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import Cancelled, DeadlineExceeded, LossdError, Overloaded, Unavailable
+from lossd.protos.errors import Cancelled, DeadlineExceeded, LossdError, Unavailable
+from lossd.protos.sequels import SEQUELS, set_patience
 from lossd.protos.tensors import Array
 
-from .base import Download, Progress, Request, Transport, Upload, chunks_with_progress, expand, set_patience
+from .base import Distance, Download, Progress, Request, Transport, Upload, chunks_with_progress, expand
 from .retries import Retries
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ class _FromProgress(BaseException):
 class InProcessTransport(Transport):
     """A small call runs on its caller's thread. Any other is a task on the engine's loop, which minds its deadline."""
 
-    address = "inprocess"
+    address, distance = "inprocess", Distance.PROCESS
 
     def __init__(self, state_dir: Path) -> None:
         from lossd import server
@@ -52,10 +53,8 @@ class InProcessTransport(Transport):
         self._stop = weakref.finalize(self, _stop, self._embedded, self._origin)
 
     def compute(self, request: Request, timeout: float) -> Results[Array]:
-        with uninterrupted():
-            started = self._start_op(request.header, request.arrays, timeout)
-            outputs = self._wait(started) if isinstance(started, concurrent.futures.Future) else started
-        return _results(outputs)
+        attempt = functools.partial(self._engine.compute, request.header, request.arrays, timeout)
+        return _results(self._call("the call", attempt, timeout))
 
     def submit(self, request: Request, timeout: float) -> concurrent.futures.Future[Results[Array]]:
         future: CallFuture[Results[Array]] = CallFuture()
@@ -67,7 +66,9 @@ class InProcessTransport(Transport):
                 future.settle(error)
 
         with uninterrupted():
-            started = self._start_op(request.header, [np.array(each, order="C") for each in request.arrays], timeout)
+            arrays = [np.array(each, order="C") for each in request.arrays]
+            attempt = functools.partial(self._engine.compute, request.header, arrays, timeout)
+            started = self._start("the call", attempt, timeout)
             if isinstance(started, concurrent.futures.Future):
                 future.on_cancel(started.cancel)
                 started.add_done_callback(lambda task: later(0, lambda: settle(task)))  # off the loop, for callbacks
@@ -82,6 +83,8 @@ class InProcessTransport(Transport):
             return await self._engine.unary[method](request)
 
         set_patience(request, timeout)
+        if method in SEQUELS:  # which mostly wait for nothing
+            return self._call(method, lambda: self._embedded.start(answer()), timeout)
         return self._run(method, answer, timeout)
 
     def put(
@@ -114,13 +117,18 @@ class InProcessTransport(Transport):
             for task in list(self._tasks):  # those that came too late for the loop to see them
                 task.cancel()
 
-    def _start_op(
-        self, header: bytes, arrays: list[Array], timeout: float
-    ) -> "Outputs | concurrent.futures.Future[Outputs]":
-        self._check("the call", timeout)
+    def _call(self, what: str, attempt: Callable[[], asyncio.Future[Result]], timeout: float) -> Result:
+        with uninterrupted():
+            started = self._start(what, attempt, timeout)
+            return self._wait(started) if isinstance(started, concurrent.futures.Future) else started
+
+    def _start(
+        self, what: str, attempt: Callable[[], asyncio.Future[Result]], timeout: float
+    ) -> Result | concurrent.futures.Future[Result]:
+        self._check(what, timeout)
         with self._loop:
-            first = self._engine.compute(header, arrays, timeout)
-            if first.done() and not isinstance(first.exception(), Overloaded):
+            first = attempt()
+            if first.done() and not first.exception():
                 return first.result()
 
         def cancel_first(task: object) -> None:
@@ -128,8 +136,7 @@ class InProcessTransport(Transport):
             if not first.done():
                 self._embedded.soon(first.cancel)
 
-        again = functools.partial(self._engine.compute, header, arrays, timeout)
-        task = self._schedule(self._until_done("the call", again, timeout, first))
+        task = self._schedule(self._until_done(what, attempt, timeout, first))
         task.add_done_callback(cancel_first)
         return task
 

@@ -7,17 +7,20 @@ import functools
 import queue
 import selectors
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
-from typing import Any
+from typing import Any, TypeVar
 
 from lossd.server.engine.engine import Engine
 from lossd.server.memory.host import HostMemory
+from lossd.server.scheduling.eager import start_now
 from lossd.server.telemetry.metrics import Metrics
 
 from .devices import open_device
 from .settings import Settings
 from .starting import start_engine
+
+Result = TypeVar("Result")
 
 _HELPER_THREADS = 8  # for files, copies and callers' progress callbacks
 
@@ -125,6 +128,15 @@ class EmbeddedEngine:
         except BaseException:
             self.close()
             raise
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+        """For the loop, or a thread that has borrowed it, on which `work` then runs until it first waits."""
+        own = asyncio._get_running_loop()
+        asyncio._set_running_loop(self.loop)
+        try:
+            return start_now(work)
+        finally:
+            asyncio._set_running_loop(own)
 
     def soon(self, callback: Callable[[], object]) -> None:
         """Call it on the loop, unless that has ended. Any thread may ask, even the garbage collector on the loop's."""

@@ -16,6 +16,7 @@ from lossd.protos.tensors import Array, Slot, Spec
 from lossd.server.memory.budget import Budget
 from lossd.server.memory.host import HostMemory
 from lossd.server.memory.quotas import CallerQuota
+from lossd.server.ops.core.declaration import GRAD_OUTPUT
 from lossd.server.parameters.store import Store
 from lossd.server.scheduling.scheduler import Job, Scheduler
 from lossd.server.scheduling.task import Stage, Stages
@@ -66,6 +67,7 @@ class Call:
     _lease: Lease | None = None
     _missing_bytes = 0  # of the streamed input
     _reserved = _reserved_on_device = 0
+    _rows_looked_up = 0
     _queue_seconds = _compute_seconds = 0.0
 
     def __init__(
@@ -155,11 +157,12 @@ class Call:
             metrics.count(header.rpc, header.op, self.error)
         if is_counted and not self.error:
             metrics.time(header.op, time.monotonic() - self._arrived, self._queue_seconds, self._compute_seconds)
+            metrics.rows_looked_up += self._rows_looked_up
 
     async def _prepare(self, inputs: list[Array], exposed: Sequence[int]) -> None:
         try:
             if self._lease:
-                await self._lease.acquire()
+                await self._lease.acquire(self._held_beside_parameters())
         except Exception as error:
             self._submit(as_failure(error))
             return
@@ -175,11 +178,16 @@ class Call:
         try:
             arrays = dict(zip(plan.input_names, inputs))  # noqa: B905
             arrays.update(plan.omitted)
+            if self._lease:
+                arrays.update(self._lease.arrays)
             # Kernels index memory with integers, which therefore must not change once they are checked.
             for index in exposed:
                 arrays[plan.input_names[index]] = inputs[index].copy()
             stages = (self._lease or plan.program).stages(arrays, self.results)
-            return next(stages, None), stages
+            first, count_rows = next(stages, None), plan.signature.op.rows_looked_up
+            if count_rows and GRAD_OUTPUT not in arrays:
+                self._rows_looked_up = count_rows(arrays)
+            return first, stages
         except InvalidArgument as error:
             return InvalidArgument(f"{plan.signature.op.name}: {error}")
         except Exception as error:
@@ -192,6 +200,8 @@ class Call:
         first, rest = checked
         if first and first.late_results and not self.error:
             self._add_results(first.late_results)
+        if self._lease and not self.error:
+            self._make_room(self._lease)
         if self.error or not first:
             return self._answer()
         deadline = math.inf if self.plan.signature.accumulated else self._deadline
@@ -199,6 +209,15 @@ class Call:
         self._job.withheld = first.slices if self._missing_bytes else 0
         self._resources.scheduler.submit(self._job)
         return self.expect(self._missing_bytes) if self._missing_bytes else None
+
+    def _held_beside_parameters(self) -> int:
+        return self._reserved_on_device if self._resources.device_budget else self._reserved
+
+    def _make_room(self, lease: Lease) -> None:
+        try:
+            lease.make_room(self._held_beside_parameters())
+        except LossdError as error:
+            self.error = error
 
     def _add_results(self, specs: Mapping[str, Spec]) -> None:
         memory = self._resources.memory

@@ -47,9 +47,9 @@ class Engine:
         state_dir: Path,
         device_budget: Budget | None = None,
     ) -> None:
-        self.memory, self.scheduler = memory, Scheduler(backend, metrics.batch)
+        self.memory, self.metrics, self.scheduler = memory, metrics, Scheduler(backend, metrics.batch)
         self.store = Store(Storage(backend, self.scheduler), device_budget or memory.budget)
-        self.parameters = ParameterService(self.store, memory.budget, state_dir)
+        self.parameters = ParameterService(self.store, memory.budget, state_dir, metrics.step)
         self.unary: Mapping[str, Callable[[Any], Awaitable[Any]]] = {
             "InferShape": _infer_shape,
             "ListOps": _list_ops,

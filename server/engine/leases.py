@@ -9,9 +9,11 @@ import numpy as np
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Conflict
 from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
-from lossd.server.ops.core.declaration import Arrays, gradient_of
+from lossd.server.ops.core.declaration import Arrays
+from lossd.server.ops.core.sums import RowSums
+from lossd.server.parameters.gradient import Gradient, Growth, check_fits
 from lossd.server.parameters.locks import RWLock, holding, holding_now
-from lossd.server.parameters.parameter import Gradient, Name, Parameter
+from lossd.server.parameters.parameter import Parameter
 from lossd.server.parameters.storage import chunks
 from lossd.server.parameters.store import Store, lock_current
 from lossd.server.scheduling.task import Stage, Stages
@@ -35,97 +37,136 @@ def _adding(terms: np.ndarray, gradient: Gradient) -> Stage:
 
 
 class Lease:
-    """Making one checks the parameters, before the call's bytes are read. For the event loop, but for `stages`."""
+    """Making one checks the parameters, before the call's bytes are read. For the event loop, but for `stages`.
+
+    `held` is what the call has of the budget that parameters count against.
+    """
 
     def __init__(self, store: Store, plan: Plan, tickets: Sequence[pb.Ticket]) -> None:
-        self._store, self._plan, self._given = store, plan, {Name.of(each.parameter): each for each in tickets}
-        self._parameters: dict[str, Parameter] = {}  # by input
-        self._tickets: dict[Parameter, pb.Ticket] = {}
-        self._arrays: dict[str, Any] = {}
-        self._openings: dict[Parameter, int] = {}  # of the gradients that it adds to, before it did
+        self._store, self._plan, self._residents, self._tickets = store, plan, plan.residents, tickets
+        self.arrays: dict[str, Any] = {}
+        # For each ticket, unless the call was sent again and has had its effect; with the openings before it.
+        self._writes: list[tuple[Parameter, Gradient, pb.Ticket, int]] = []
+        self._made_dense: list[Gradient] = []
+        self._growth: Growth | None = None
         self._locks = contextlib.ExitStack()
         self._find()
 
     def _find(self) -> list[Parameter]:
+        store, residents = self._store, self._residents
+        found = list(map(store.own.get, residents.names))
+        specs = [each.spec for each in found if each and not each.is_restored]
+        if specs == residents.specs:
+            return found  # type: ignore[return-value]
         signature = self._plan.signature
-        found = [self._store.find_as_seen(each) for each in signature.residents.values()]
-        for name, parameter in zip(signature.residents, found, strict=True):
+        checked = [store.find_as_seen(each) for each in signature.residents.values()]
+        for name, parameter in zip(signature.residents, checked, strict=True):
             if parameter.spec != signature.inputs[name]:
                 raise Conflict(f"{name} was {signature.inputs[name]}, but {parameter.name} is now {parameter.spec}.")
-        return found
+        return checked
 
     def try_acquire(self) -> bool:
         """`acquire`, if that takes no waiting."""
         found = self._find()
-        if any(self._needs_a_copy(*each) for each in zip(self._plan.signature.residents, found, strict=True)):
+        if self._needing_copies(found) or self._needing_dense(found):
             return False
-        locks = holding_now(shared=[each.value_lock for each in found], exclusive=self._take(found))
+        locks = holding_now(shared=[each.value_lock for each in found], exclusive=self._grad_locks(found))
         if locks is None:
-            self._parameters, self._tickets, self._arrays = {}, {}, {}  # which may be replaced meanwhile
             return False
         self._locks.enter_context(locks)
-        self._check_tickets()
+        self._take(found)
         return True
 
-    async def acquire(self) -> None:
-        grad_locks = self._take(await lock_current(self._find, self._locks))
-        self._locks.enter_context(await holding(exclusive=grad_locks))
-        self._check_tickets()
-        for name, parameter in self._parameters.items():
-            if self._needs_a_copy(name, parameter):
-                self._arrays[name] = (await self._store.storage.read(parameter.value)).reshape(parameter.value.shape)
+    async def acquire(self, held: int) -> None:
+        found, storage = await lock_current(self._find, self._locks), self._store.storage
+        self._locks.enter_context(await holding(exclusive=self._grad_locks(found)))
+        self._take(found)
+        for place in self._needing_copies(found):
+            value = found[place].value
+            self.arrays[self._residents.inputs[place]] = (await storage.read(value)).reshape(value.shape)
+        for parameter in dict.fromkeys(self._needing_dense(found)) if self._writes else ():
+            value, gradient, what = parameter.value, parameter.gradient, f"the dense gradient of {parameter.name}"
+            assert gradient
+            check_fits(self._store.budget, value.nbytes, held, what)
+            self._made_dense.append(gradient)
+            gradient.charge(value.nbytes, what)
+            gradient.dense = await storage.full(value.shape, value.dtype)
 
-    def _needs_a_copy(self, name: str, parameter: Parameter) -> bool:
-        return name not in self._plan.held_whole and not isinstance(parameter.value, np.ndarray)
+    def _needing_copies(self, found: list[Parameter]) -> list[int]:
+        return [place for place in self._residents.read_by_host if not isinstance(found[place].value, np.ndarray)]
 
-    def _take(self, found: list[Parameter]) -> list[RWLock]:
-        """Returns the locks of the gradients that it adds to."""
-        residents = self._plan.signature.residents
-        self._parameters = dict(zip(residents, found, strict=True))
-        self._arrays = {name: parameter.value for name, parameter in self._parameters.items()}
-        self._tickets = {
-            self._parameters[name]: self._given[Name.of(residents[name])] for name in self._plan.signature.accumulated
-        }
-        return [parameter.grad_lock for parameter in self._tickets]
+    def _needing_dense(self, found: list[Parameter]) -> list[Parameter]:
+        wanting = map(found.__getitem__, self._residents.dense)
+        return [each for each in wanting if each.gradient and each.gradient.dense is None]
 
-    def _check_tickets(self) -> None:
-        for parameter, ticket in self._tickets.items():
-            gradient = parameter.check(ticket)
-            parameter.check_whole()
-            if (ticket.rank, ticket.sequence) in parameter.round.writes:
-                continue
-            if parameter.round.is_synced:
+    def _grad_locks(self, found: list[Parameter]) -> list[RWLock]:
+        return [found[place].grad_lock for place in self._residents.ticketed]
+
+    def _take(self, found: list[Parameter]) -> None:
+        self.arrays = dict(zip(self._residents.inputs, [each.value for each in found], strict=True))
+        writes = []
+        for place, ticket in zip(self._residents.ticketed, self._tickets, strict=True):
+            parameter = found[place]
+            if parameter.has_applied(ticket):
+                return
+            gradient, now = parameter.check(ticket), parameter.round
+            if now.is_void:
+                parameter.check_whole()
+            if now.is_synced:
                 raise Conflict(
                     f"the gradient of {parameter.name} has been measured, so take or skip the step before adding to it."
                 )
-            self._openings[parameter] = gradient.openings
+            writes.append((parameter, gradient, ticket, gradient.openings))
+        self._writes = writes
 
     def stages(self, inputs: Arrays, results: Mapping[str, Any]) -> Stages:
-        program, inputs = self._plan.program, {**inputs, **self._arrays}
-        if not self._tickets:
-            yield from program.stages(inputs, results)
-            return
-        if len(self._openings) < len(self._tickets):  # it was sent again, and has had its effect
+        return self._adding(inputs) if self._tickets else self._plan.program.stages(inputs, results)
+
+    def _adding(self, inputs: Arrays) -> Stages:
+        if not self._writes:
             return
         sums: dict[str, Any] = {}
+        by_rows: dict[RowSums, Gradient] = {}
         returned = []
-        for name in self._plan.signature.accumulated:
-            parameter = self._parameters[name]
-            sums[gradient_of(name)] = gradient = parameter.check(self._tickets[parameter])
-            if name not in self._plan.held_whole:
-                sums[gradient_of(name)] = terms = np.empty(parameter.value.shape, parameter.value.dtype)
+        for result, number, is_held_whole, is_looked_up in self._residents.gradients:
+            parameter, gradient, ticket, _ = self._writes[number]
+            if is_looked_up:
+                sums[result] = rows = gradient.of_rank(ticket.rank, parameter.value)
+                by_rows[rows] = gradient
+            elif is_held_whole:
+                sums[result] = gradient
+            else:
+                sums[result] = terms = np.empty(parameter.value.shape, parameter.value.dtype)
                 returned.append((terms, gradient))
-        yield from program.stages(inputs, sums)
+        stages = self._plan.program.stages(inputs, sums)
+        first = next(stages, None)
+        if growth := Growth(by_rows):
+            self._growth = growth
+            yield growth.stage(self._store.storage.backend)
+        for gradient in by_rows.values():
+            gradient.openings += 1
+        if first:
+            yield first
+        yield from stages
         for each in returned:
             yield _adding(*each)
 
+    def make_room(self, held: int) -> None:
+        """Between the check of the values and the first stage: raises unless the gradients can take the call's rows."""
+        if self._growth:
+            self._growth.charge(self._store.budget, held)
+
     def release(self, *, succeeded: bool) -> None:
-        for parameter, before in self._openings.items():
-            ticket = self._tickets[parameter]
+        for parameter, gradient, ticket, before in self._writes:
             if succeeded:
                 parameter.enrol(ticket)
                 parameter.round.writes.add((ticket.rank, ticket.sequence))
-            elif parameter.gradient and parameter.gradient.openings > before:
+            elif gradient.openings > before:
                 parameter.round.is_void = True
+        for gradient in self._made_dense:
+            gradient.dense = gradient.dense if succeeded or gradient.is_dense else None
+            gradient.settle()
+        if self._growth:
+            self._growth.settle()
         self._locks.close()
-        self._parameters, self._tickets, self._arrays, self._openings = {}, {}, {}, {}
+        self.arrays, self._writes, self._made_dense, self._growth = {}, [], [], None

@@ -14,13 +14,15 @@ from lossd.protos.tensors import Array, Slot, Spec, encode_specs
 from lossd.server.kernels import Backend
 from lossd.server.ops import OPS
 from lossd.server.ops.core.declaration import Program, gradient_of
+from lossd.server.parameters.parameter import Name
 
+from .residents import Residents
 from .results import Results
 from .signatures import Signature, check
 
 _LONGEST_HEADER = 256 * 1024
-_LONGEST_REMEMBERED = 2048
-_MOST_REMEMBERED = 2048
+_MOST_BYTES_REMEMBERED = 4 * 1024**2  # of headers, each of which counts as at least the following
+_LEAST_HEADER_BYTES = 2048
 _CALL_BYTES = 4096  # the objects that any call has, so that calls without data cannot pile up for free
 
 RPCS = {
@@ -48,7 +50,7 @@ class Plan:
     result_bytes: int
     scratch_bytes: int
     device_bytes: int  # tensors pass through a device a slice at a time, but for those that are held whole
-    held_whole: frozenset[str]
+    residents: Residents
     reply_header: bytes
 
     def extended(self, late_results: Sequence[Slot]) -> "Plan":
@@ -75,7 +77,10 @@ class PlanCache:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._checked: OrderedDict[Hashable, CheckedHeader] = OrderedDict()  # the one used longest ago first
+        self._checked: OrderedDict[Hashable, tuple[CheckedHeader, int]] = (
+            OrderedDict()
+        )  # the one used longest ago first
+        self._bytes = 0
 
     def check(self, encoded: bytes) -> tuple[CheckedHeader, Sequence[pb.Ticket]]:
         """And the header's tickets, which differ from call to call and so are no part of its plan."""
@@ -91,30 +96,34 @@ class PlanCache:
         key: Hashable = encoded
         if tickets := header.tickets[:]:
             del header.tickets[:]
+            names = [((name := each.parameter).run, name.name) for each in tickets]
+            if checked := self._recall(key := (header.SerializeToString(deterministic=True), *names)):
+                return checked, tickets
             header.tickets.extend(pb.Ticket(parameter=each.parameter) for each in tickets)
-            key = header.SerializeToString(deterministic=True), "with tickets"
-        checked = self._recall(key) or _check(header, self._backend)
-        if len(encoded) <= _LONGEST_REMEMBERED:
-            self._checked[key] = checked
-            if len(self._checked) > _MOST_REMEMBERED:
-                self._checked.popitem(last=False)
+        checked, nbytes = _check(header, self._backend), max(len(encoded), _LEAST_HEADER_BYTES)
+        self._checked[key] = checked, nbytes
+        self._bytes += nbytes
+        while self._bytes > _MOST_BYTES_REMEMBERED:
+            self._bytes -= self._checked.popitem(last=False)[1][1]
         return checked, tickets
 
     def _recall(self, key: Hashable) -> CheckedHeader | None:
-        if checked := self._checked.get(key):
+        if known := self._checked.get(key):
             self._checked.move_to_end(key)
-        return checked
+        return known and known[0]
 
 
 def _check(header: pb.CallHeader, backend: Backend) -> CheckedHeader:
     rpc, op = RPCS.get(header.method, "Stream"), op_label(header.op)
     try:
-        return CheckedHeader(rpc, op, _plan(check(header), backend))
+        return CheckedHeader(
+            rpc, op, _plan(check(header), [Name.of(each.parameter) for each in header.tickets], backend)
+        )
     except InvalidArgument as error:
         return CheckedHeader(rpc, op, str(error))
 
 
-def _plan(signature: Signature, backend: Backend) -> Plan:
+def _plan(signature: Signature, tickets: list[Name], backend: Backend) -> Plan:
     op, residents, accumulated = signature.op, signature.residents, signature.accumulated
     slots = {name: Slot.of(name, spec) for name, spec in signature.inputs.items()}
     sent = {name: slot for name, slot in slots.items() if name not in (*residents, *signature.omitted)}
@@ -149,7 +158,7 @@ def _plan(signature: Signature, backend: Backend) -> Plan:
         result_bytes=_total_bytes(results),
         scratch_bytes=_CALL_BYTES + program.scratch_bytes + _total_bytes(copied),
         device_bytes=program.scratch_bytes + program.shared_bytes + _total_bytes(uploaded),
-        held_whole=held_whole,
+        residents=Residents.of(signature, tickets),
         reply_header=_reply_header(signature.results, results),
     )
 

@@ -1,5 +1,6 @@
 """Checks a call against its op's declaration, without data, and reports all its problems at once."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -29,7 +30,7 @@ class Signature:
 
 
 def check(header: pb.CallHeader) -> Signature:
-    op = _op_of(header)
+    op = _op_of(header).given({each.name for each in header.inputs})
     problems: list[str] = []
     inputs = _check_inputs(op, header, problems)
     attributes = check_attributes(op.attributes, decode_attributes(header.attributes), problems)
@@ -67,14 +68,14 @@ def _check_inputs(op: Op, header: pb.CallHeader, problems: list[str]) -> dict[st
     """The inputs that are right in themselves, in the header's order."""
     declared = {each.name: each for each in op.inputs}
     known = [*declared] if header.method == pb.METHOD_FORWARD else [*declared, GRAD_OUTPUT]
+    counts = Counter(message.name for message in header.inputs)
     required = [each.name for each in op.inputs if not each.optional]
     if header.method == pb.METHOD_BACKWARD:
         required.append(GRAD_OUTPUT)
 
-    given = [message.name for message in header.inputs]
-    problems += unknown_names("input", given, known)
-    problems += [f"{name} is missing." for name in required if name not in given]
-    problems += [f"{name} is given more than once." for name in known if given.count(name) > 1]
+    problems += unknown_names("input", counts, known)
+    problems += [f"{name} is missing." for name in required if name not in counts]
+    problems += [f"{name} is given more than once." for name in known if counts[name] > 1]
     inputs = {}
     for name, message in {each.name: each for each in header.inputs if each.name in known}.items():
         try:
@@ -109,7 +110,7 @@ def _check_tickets(header: pb.CallHeader, residents: Mapping[str, pb.ParameterNa
     names = {name: (each.run, each.name) for name, each in residents.items()}
     ticketed = [name for name in names if names[name] in given and name in (header.wanted or names)]
     is_matched = given == {names[name] for name in ticketed} and set(ticketed) >= set(header.wanted)
-    if given and not (is_matched and header.method == pb.METHOD_BACKWARD):
+    if given and not (is_matched and len(given) == len(header.tickets) and header.method == pb.METHOD_BACKWARD):
         problems.append(
             "tickets are for Backward, which then needs one for each gradient that it computes, and no other."
         )

@@ -3,7 +3,9 @@
 from .backend import (
     CHANNELS_LAST,
     Backend,
+    BagLoops,
     DeviceArray,
+    Feature,
     Launch,
     Shared,
     SoftmaxOptions,
@@ -16,10 +18,12 @@ from .errors import DeviceLost, DeviceUnavailable, DoesNotFit
 __all__ = [
     "CHANNELS_LAST",
     "Backend",
+    "BagLoops",
     "DeviceArray",
     "DeviceLost",
     "DeviceUnavailable",
     "DoesNotFit",
+    "Feature",
     "Launch",
     "Shared",
     "SoftmaxOptions",

@@ -94,11 +94,12 @@ class Update(NamedTuple):
 
         g = scale·g + decay·p
         m = first_keep·m + first_gain·g
-        v = second_keep·v + second_gain·g²
+        v = second_keep·max(v, second_floor) + second_gain·g²
         v̂ = max(v̂, v), where NaN wins; it then stands in for v
         p = shrink·p − rate·(of_grad·g + of_first·m) / (root_scale·√v + eps)
 
     Without m the bracket is g, and without v the divisor is 1. Terms whose `decay` or `of_grad` is 0 are left out.
+    A v with one number for each row takes the mean of the row's g². It then comes without m, v̂ and `decay`.
     """
 
     rate: float
@@ -113,6 +114,36 @@ class Update(NamedTuple):
     second_gain: float = 1.0
     root_scale: float = 1.0
     eps: float = 0.0
+    second_floor: float = 0.0
+
+
+class Feature(NamedTuple):
+    """Where the bags of one of a call's features lie. A call's `layout` is an int64 matrix of these."""
+
+    first_id: int
+    ids: int
+    first_offset: int  # of those that say where its bags start among its ids; −1 for bags of one size
+    bags: int
+    start: int  # of its first bag's row among the pooled elements
+    stride: int  # from there to the next bag's
+    is_mean: bool
+    padding: int  # the id that is left out, or −1
+
+
+class BagLoops(Protocol):
+    """Lookups in one pass over a feature's ids, for a back end whose arrays are the host's.
+
+    The first arguments of both are a call's: its `layout`, `ids`, `offsets`, `weights` and `pooled` elements, and
+    the number of a feature. Those are contiguous and checked. `weights` may be empty, and a mean leaves them out.
+    They are real, of the table's type, as `pooled` is. Sums are deterministic and as accurate as pairwise ones.
+    """
+
+    pool_bags: Callable[..., None]
+    """(…, table, low, high) fills the pooled rows of the bags from `low` to `high`."""
+
+    add_bags: Callable[..., int]
+    """(…, height, values, rows, index, count, is_indexed) takes `pooled` for the upstream gradient, and adds each
+    id's share of it to the row of `values` that `Backend.assign_slots` finds. New slots need not be zero."""
 
 
 class Backend(Hashable, Protocol):
@@ -128,6 +159,7 @@ class Backend(Hashable, Protocol):
     slice_flops: int  # the most work in a slice of matrix products
     tile_elements: int  # of a head's logits that a thread holds at a time
     tile_rows: int  # the most rows that they span
+    bag_loops: BagLoops | None  # without them, lookups are made of `gather_reduce`
 
     def run(self, launches: Sequence[Launch]) -> None:
         """Run launches with equal keys as one. If their kernel fails, several are left as they were."""
@@ -210,6 +242,15 @@ class Backend(Hashable, Protocol):
         are float64, and the others int64.
         """
 
+    def assign_slots(
+        self, rows: NDArray[Any], index: NDArray[Any], count: int, is_indexed: bool, distinct: Any, slots: Any, /
+    ) -> int:
+        """slots[k] = the place of distinct[k] among the first `count` of `rows`, to which it is appended if it is new.
+
+        Returns the new count. `index` is a hash table of those rows, whose length is a power of two and at least
+        twice theirs. It is first built here, unless `is_indexed` or `count` is 0. All are int64 arrays of the host.
+        """
+
     def depthwise(
         self, window: Window, computes: str, *, images: DeviceArray, filters: DeviceArray, features: DeviceArray
     ) -> None:
@@ -286,10 +327,11 @@ class Backend(Hashable, Protocol):
         highest: DeviceArray | None = None,
         rows: DeviceArray | None = None,
     ) -> None:
-        """Apply an update in place, and set the gradient that it has used to 0.
+        """Apply an update in place to contiguous real matrices of one shape, or with a `second` of one column.
 
-        The arrays are contiguous real matrices of one shape. `rows`, distinct int64, limits it to those.
+        With `rows`, distinct int64, it changes only those, and row k of `grad` is the gradient of rows[k].
+        Without them it sets `grad` to 0.
         """
 
-    def squared_norm(self, *, source: DeviceArray, out: DeviceArray, rows: DeviceArray | None = None) -> None:
-        """out[0] = Σ source² over a contiguous real matrix or its `rows`, in float64 and deterministic."""
+    def squared_norm(self, *, source: DeviceArray, out: DeviceArray) -> None:
+        """out[0] = Σ source² over a contiguous real array, in float64 and deterministic."""

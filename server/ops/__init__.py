@@ -2,6 +2,7 @@
 
 from .core.declaration import Op
 from .embedding.declarations import EMBEDDING, EMBEDDING_BAG
+from .embedding.many import EMBEDDING_BAGS
 from .embedding.one_hot import ONE_HOT
 from .head.declarations import LINEAR_CROSS_ENTROPY, LINEAR_TOP_K
 from .loss.declarations import CROSS_ENTROPY, NLL_LOSS
@@ -13,7 +14,7 @@ from .nn.padding import PAD
 
 _FAMILIES = (
     (NLL_LOSS, CROSS_ENTROPY, LINEAR_CROSS_ENTROPY, LINEAR_TOP_K, LOG_SOFTMAX),
-    (EMBEDDING, EMBEDDING_BAG, ONE_HOT),
+    (EMBEDDING, EMBEDDING_BAG, EMBEDDING_BAGS, ONE_HOT),
     (RELU, LEAKY_RELU, PRELU),
     CONVOLUTIONS,
     (PAD, SPACE_TO_BATCH_ND, BATCH_TO_SPACE_ND),

@@ -1,25 +1,25 @@
 """A resident parameter, and the round of training that it is in."""
 
+import asyncio
+import math
 import secrets
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
-
-import numpy as np
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2
 from lossd.protos.errors import Conflict, InvalidArgument, quoted
 from lossd.protos.tensors import Array, Spec, dtype_code
 from lossd.server.kernels import DeviceArray
-from lossd.server.ops.core.declaration import GradientSum
 from lossd.server.ops.core.stages import sizes
-from lossd.server.ops.embedding.segments import starts_of_runs
 
+from .gradient import Gradient
 from .locks import RWLock
-from .reservations import OBJECT_BYTES, Reservation, bytes_of
+from .reservations import OBJECT_BYTES, Reservation
 from .revisions import NO_STATE, History, new_revision
 from .training.joins import Joins
+from .training.optimizers import state_shape
 
 _MOST_RANKS = 2**16
 
@@ -34,34 +34,6 @@ class Name(NamedTuple):
 
     def __str__(self) -> str:
         return f"the parameter {quoted(self.name)}" + (f" of the run {quoted(self.run)}" if self.run else "")
-
-
-class Gradient(GradientSum):
-    """Zero at the start of a round. It knows which rows were added to, so that a step can leave the others alone."""
-
-    def __init__(self, array: DeviceArray) -> None:
-        self.array, self.openings = array, 0
-        self._rows: list[Array] | None = []  # None for all
-
-    @property
-    def is_dense(self) -> bool:
-        return self._rows is None
-
-    def open(self, rows: Array | None = None) -> DeviceArray:
-        self.openings += 1
-        self._rows = None if rows is None or self._rows is None else [*self._rows, rows]
-        if self._rows and sum(map(len, self._rows)) > 2 * len(self.array):
-            self.rows()
-        return self.array
-
-    def rows(self) -> Array | None:
-        """Sorted, or None for all."""
-        if self._rows is None:
-            return None
-        if len(self._rows) != 1:
-            rows = np.sort(np.concatenate([np.empty(0, np.int64), *self._rows]))
-            self._rows = [rows[starts_of_runs(rows)]]
-        return self._rows[0]
 
 
 @dataclass
@@ -94,15 +66,14 @@ class Parameter:
     A parameter that has left the store may have lost its arrays, so whoever gets a lock checks `is_gone`.
     """
 
-    def __init__(
-        self, name: Name, value: DeviceArray, grad: DeviceArray | None, memory: Reservation, epoch: int
-    ) -> None:
+    def __init__(self, name: Name, value: DeviceArray, memory: Reservation, epoch: int, *, trainable: bool) -> None:
         self.name, self.value, self.memory = name, value, memory
-        self.spec, self.trainable = Spec(value.shape, value.dtype), grad is not None
-        self.gradient = None if grad is None else Gradient(grad)
+        self.spec, self.trainable = Spec(value.shape, value.dtype), trainable
+        self.gradient = Gradient(memory) if trainable else None
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
         self.initial_state = 0.0  # what new rows of it get
+        self.state_floor = 0.0  # which its elements below it stand for, so that new state needs no filling
         self.value_history, self.state_history = History(new_revision()), History(NO_STATE)
         self.joins = Joins()
         self.snapshot_lock, self.value_lock, self.grad_lock = RWLock(tier=-1), RWLock(tier=0), RWLock(tier=1)
@@ -114,6 +85,7 @@ class Parameter:
         self.distribution: Mapping[str, Any] | None = None  # if it was drawn
         self.saved_in: set[str] | None = None  # the checkpoints that hold its last step or write, if it has had one
         self.is_from_file = self.is_restored = self.is_gone = False
+        self._described: tuple[Hashable, parameters_pb2.ParameterInfo] | None = None
 
     @property
     def trainers(self) -> set[int]:
@@ -133,17 +105,20 @@ class Parameter:
         """Of the gradient, which is a sum over the ranks, for its mean."""
         return self.round.world_size - len(self.joins.ranks) * self.joins.divides_by_active_ranks
 
-    def needed_bytes(self, state: Collection[str] | None = None) -> int:
-        """From the budget, with its own optimizer state or with the given one."""
+    def needed_bytes(self, state: Collection[str] | None = None, algorithm: str = "") -> int:
+        """From the budget, with its own optimizer state or with these arrays of an algorithm's."""
+        value = self.value
         if state is None:
-            return self.needed_bytes(()) + sum(int(each.nbytes) for each in self.state.values())
-        return bytes_of(self.spec, 1 + self.trainable + len(state))
+            state, algorithm = self.state, self.algorithm
+        state_bytes = len(state) * math.prod(state_shape(algorithm, value.shape)) * value.itemsize
+        return int(OBJECT_BYTES + value.nbytes + state_bytes + (self.gradient.nbytes if self.gradient else 0))
 
     async def before_change(self, rows: Array | None) -> None:
         """Must precede any change of these rows of `value` or `state`, or with None of all, under `value_lock`.
 
         The ids are on the host, in any order, and may repeat. Without `watchers` there is no need to call it.
         """
+        await asyncio.sleep(0)  # so that work from `start_now` has a task, which the watchers' timeouts need
         for watcher in list(self.watchers):
             await watcher.before_change(rows)
 
@@ -151,6 +126,8 @@ class Parameter:
         return self.saved_in == set()
 
     def start_next_round(self) -> None:
+        if self.gradient:
+            self.gradient.clear()
         self.joins.carry(self.round.writers)
         self.last_round, self.round = self.round, Round(self.round.number + 1)
 
@@ -173,6 +150,23 @@ class Parameter:
             state_names=self.state,
             is_from_file=self.is_from_file,
             rejoins=self.joins.rejoins,
+        )
+
+    def description(self) -> parameters_pb2.ParameterInfo:
+        """As `describe`, but the next call changes it. A step mostly changes two fields, and making one takes long."""
+        facts = self.spec, self.epoch, self.incarnation, self.lineage, self.algorithm, self.joins.rejoins, *self.state
+        if not self._described or self._described[0] != (facts, self.memory.nbytes):
+            self._described = (facts, self.memory.nbytes), self.describe()
+        info = self._described[1]
+        info.round, info.steps = self.round.number, self.steps
+        return info
+
+    def has_applied(self, ticket: pb.Ticket) -> bool:
+        """Whether it is that of a write which has counted: in this round, or in one that its sequel has ended."""
+        its_round = self.round if ticket.round == self.round.number else self.last_round
+        return (ticket.rank, ticket.sequence) in its_round.writes and (
+            (ticket.incarnation, ticket.round, ticket.writer)
+            == (self.incarnation, its_round.number, its_round.writers[ticket.rank])
         )
 
     def check(self, ticket: pb.Ticket) -> Gradient:

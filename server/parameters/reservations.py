@@ -9,9 +9,9 @@ from lossd.server.ops.core.stages import byte_count
 OBJECT_BYTES = 4096  # of any parameter, so that empty ones cannot pile up for free
 
 
-def bytes_of(spec: Spec, arrays: int) -> int:
-    """What a parameter with so many arrays takes from the budget."""
-    return OBJECT_BYTES + arrays * byte_count(spec)
+def bytes_of(spec: Spec) -> int:
+    """What a parameter takes from the budget before it has a gradient or optimizer state."""
+    return OBJECT_BYTES + byte_count(spec)
 
 
 class Reservation:

@@ -25,7 +25,7 @@ def parse(kind: type[Request], message: bytes) -> Request:
         raise InvalidArgument(f"the request is not a valid {kind.__name__}.") from None
 
 
-def _clear_frames(error: BaseException | None) -> None:
+def clear_frames(error: BaseException | None) -> None:
     """gRPC keeps an RPC's exception in a reference cycle, where its frames would keep a deleted parameter alive."""
     while error:
         traceback.clear_frames(error.__traceback__)
@@ -43,7 +43,7 @@ class Reporter:
         try:
             yield
         except BaseException as error:
-            _clear_frames(error)
+            clear_frames(error)
             if not isinstance(error, Exception):
                 raise
             has_left = isinstance(error, grpc.aio.InternalError)  # how gRPC says that a write has no reader

@@ -1,6 +1,7 @@
 """The Stream RPC: many calls in flight, with their tensors inline, in chunks or in shared memory."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,12 +16,14 @@ from lossd.protos.tensors import Array
 from lossd.server.engine.calls import Call
 from lossd.server.engine.engine import Engine
 from lossd.server.memory.quotas import Quotas
-from lossd.server.telemetry.logs import logs_every_request, new_id
+from lossd.server.telemetry.failures import as_failure
+from lossd.server.telemetry.logs import log_request, logs_every_request, new_id
 
 from .callers import Caller
 from .placement import Placement, Tensors
 from .regions import Regions
-from .reporting import Context
+from .reporting import Context, clear_frames
+from .sequels import Sequel
 
 _MOST_UNSENT_REPLIES = 4096  # before the stream stops reading from a caller that does not
 _MOST_FRAMES = 2**16  # in one message, which is handled without a pause
@@ -42,17 +45,27 @@ class _StreamCall:
     _upload: _Upload | None = None  # while chunks are to come
     _unfilled = 0  # bytes of a region that the caller is still filling
     _expiry: asyncio.TimerHandle | None = None  # of a call that waits for either
+    _sequel: Sequel | None = None
+    _following: asyncio.Task[bytes] | None = None  # the sequel, once the call itself has succeeded and is closed
 
     def __init__(self, stream: "Stream", call_id: int, timeout: float | None) -> None:
         self._stream, self.id, self._timeout = stream, call_id, timeout
         self._call = stream.engine.new_call(timeout, self._answer, stream.quota)
-        self.fail = self._call.fail
+        self._arrived = time.monotonic()
+
+    def fail(self, error: Exception) -> None:
+        self._sequel = None  # a call that has begun to add to a gradient goes on, but nothing follows it
+        if self._following:
+            self._following.cancel()
+        self._call.fail(error)
 
     def receive(self, frame: pb.CallFrame) -> None:
         call, memory, timeout = self._call, self._stream.engine.memory, self._timeout
         plan, data = call.check(frame.header), frame.data[:]
         if timeout and not timeout > 0:
             raise InvalidArgument(f"timeout is {timeout}, but must be 0 or more.")
+        if frame.HasField("sequel"):
+            self._sequel = Sequel(frame.sequel, plan)
         if list(map(len, data)) == plan.inline_sizes:  # all is small and here, so there is nothing to place
             call.admit(plan.input_bytes + plan.result_bytes)
             inputs = [np.ndarray(slot.shape, slot.dtype, each) for slot, each in zip(plan.inputs, data, strict=True)]
@@ -102,8 +115,9 @@ class _StreamCall:
 
     def close(self, error: LossdError | None = None) -> None:
         """With an error if its reply was cut short."""
-        self._call.error = self._call.error or error
-        self._call.close(is_counted=not self._regions_wanted)
+        if not self._following:
+            self._call.error = self._call.error or error
+            self._call.close(is_counted=not self._regions_wanted)
 
     def _answer(self, call: Call) -> None:
         stream, self._upload, self._unfilled = self._stream, None, 0
@@ -115,6 +129,8 @@ class _StreamCall:
             call.log(f"{stream.name}-{self.id}", stream.peer)
         if call.error:
             return stream.send(self, {"id": self.id, "error": status.to_frame(call.error)})
+        if self._sequel:
+            return self._follow(self._sequel)
         frame: framing.Fields = {"id": self.id, "header": call.plan.reply_header}
         if self._result_regions is None:
             frame["data"] = [array.tobytes() for array in call.results.values()]
@@ -128,6 +144,25 @@ class _StreamCall:
             if not inline and not region:
                 chunked.append(array)
         return stream.send(self, frame, chunked)
+
+    def _follow(self, sequel: Sequel) -> None:
+        """The call's memory is free meanwhile, since the sequel may wait for ranks that need it."""
+        stream, header = self._stream, self._call.plan.reply_header
+        self._call.close()
+
+        def reply(task: asyncio.Task[bytes]) -> None:
+            error = Cancelled("the caller cancelled the call.") if task.cancelled() else task.exception()
+            failure = as_failure(error) if isinstance(error, Exception) else None
+            stream.engine.metrics.count(sequel.rpc, "none", failure)
+            if not failure:
+                return stream.send(self, {"id": self.id, "header": header, "response": task.result()})
+            log_request(f"{stream.name}-{self.id}", failure, rpc=sequel.rpc, op="none", peer=stream.peer)
+            stream.send(self, {"id": self.id, "error": status.to_frame(failure)})
+            return clear_frames(error)
+
+        seconds_left = self._timeout and self._arrived + self._timeout - time.monotonic()
+        self._following = asyncio.create_task(sequel.run(stream.engine, seconds_left))
+        self._following.add_done_callback(reply)
 
 
 class Stream:

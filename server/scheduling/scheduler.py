@@ -16,7 +16,7 @@ from lossd.server.telemetry.failures import as_failure
 
 from .batches import run_batch
 from .policy import WorkQueue
-from .task import Stage, Stages
+from .task import NO_WORK, Stage, Stages
 
 _COURTESY_SECONDS = 0.2  # after a call has met others in the queue, for which threads give way between slices
 
@@ -99,14 +99,20 @@ class Scheduler:
             self._loop.call_soon(self.dispatch)
         self._last_source = id(source)
 
-    async def run(self, stages: Stages) -> None:
-        """For the server's own work, which has no deadline and goes on if this is cancelled."""
-        ended = asyncio.Event()
-        self.submit(job := Job(stages, math.inf, lambda job: ended.set()))
-        self.dispatch_soon()
-        await ended.wait()
-        if job.error:
-            raise job.error
+    def run(self, stages: Stages) -> asyncio.Future[None]:
+        """For the server's own work, which has no deadline and is never cancelled. Little work is done at once."""
+        ended: asyncio.Future[None] = self._loop.create_future()
+
+        def done(job: Job) -> None:
+            job.stage = NO_WORK  # a thread may keep the job a moment longer, but must not keep its arrays
+            if job.error and not ended.cancelled():
+                ended.set_exception(job.error)
+            elif not ended.cancelled():
+                ended.set_result(None)
+
+        self.submit(Job(stages, math.inf, done))
+        self.dispatch()
+        return ended
 
     def cancel(self, job: Job, error: LossdError) -> None:
         """Run no more of a job. It is done once its slices that have started have ended."""

@@ -45,3 +45,5 @@ class Stage:
 
 
 Stages: TypeAlias = Iterator[Stage]
+
+NO_WORK = Stage(0, 0, list[Launch]().__getitem__)

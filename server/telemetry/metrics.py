@@ -61,6 +61,8 @@ class Metrics(Collector):
         self._seconds: dict[str, list[_Histogram]] = defaultdict(lambda: [_Histogram(_SECONDS) for _ in _PHASES])
         self._batch_requests = _Histogram([2**k for k in range(10)])
         self._batch_rows = _Histogram([2**k for k in range(18)])
+        self._step_seconds = _Histogram(_SECONDS)
+        self.rows_looked_up = self._distinct_rows = 0
 
     def watch(self, gauges: Readings, counters: Readings) -> None:
         self._gauges, self._counters = {**self._gauges, **gauges}, {**self._counters, **counters}
@@ -79,6 +81,11 @@ class Metrics(Collector):
         of_request.observe(request)
         of_queue.observe(queue)
         of_compute.observe(compute)
+
+    def step(self, seconds: float, distinct_rows: int) -> None:
+        """For the event loop only."""
+        self._step_seconds.observe(seconds)
+        self._distinct_rows += distinct_rows
 
     def batch(self, requests: int, rows: int) -> None:
         """For one thread at a time."""
@@ -102,6 +109,13 @@ class Metrics(Collector):
             yield seconds
         yield self._batch_requests.add_to(HistogramMetricFamily("lossd_batch_requests", "Requests in a batch."))
         yield self._batch_rows.add_to(HistogramMetricFamily("lossd_batch_rows", "Positions in a batch."))
+        yield CounterMetricFamily("lossd_rows_looked_up", "Ids in lookups that succeeded.", self.rows_looked_up)
+        yield CounterMetricFamily(
+            "lossd_distinct_rows", "Rows with a gradient from lookups, once in each step.", self._distinct_rows
+        )
+        yield self._step_seconds.add_to(
+            HistogramMetricFamily("lossd_step_seconds", "From when all ranks have come to a step until its end.")
+        )
         for name, (doc, read) in self._gauges.items():
             yield GaugeMetricFamily(f"lossd_{name}", doc, read())
         for name, (doc, read) in self._counters.items():

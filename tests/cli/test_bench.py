@@ -38,7 +38,8 @@ def test_there_is_a_row_for_each_shape_and_concurrency_and_its_times_add_up(serv
 
 @pytest.mark.parametrize("op", [op.name for op in describe_ops()])
 def test_every_op_has_a_workload(unix_server, op):
-    [row] = rows_from(unix_server, "--op", op.upper(), "--dtype", "BFloat16")
+    small = ["--shape", "8x100x4", "--multi-hot"] if op == "embedding_bags" else []  # its default takes 1.4 GB
+    [row] = rows_from(unix_server, "--op", op.upper(), "--dtype", "BFloat16", *small)
     assert (row["op"], row["dtype"]) == (op, "bfloat16")
     assert row["calls"] > 0
 

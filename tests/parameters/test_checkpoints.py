@@ -244,7 +244,7 @@ def test_a_named_server_keeps_its_parameters_and_its_folder(tmp_path):
         assert server.exit_status() == 0
     with Server(env=env) as server, connect(server.address, run="job") as client:
         np.testing.assert_array_equal(client.get("table"), before)
-        assert (client.attach("table").steps, client.attach("table").nbytes) == (1, 3 * before.nbytes)
+        assert (client.attach("table").steps, client.attach("table").nbytes) == (1, 2 * before.nbytes)
         with pytest.raises(Conflict, match="the server has restarted"):
             client.step(table, "adagrad")
 

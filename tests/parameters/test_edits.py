@@ -71,6 +71,7 @@ def test_optimizer_state_moves_to_and_from_pytorch(any_client, rng, kind, option
     torch.testing.assert_close(
         {k: torch.tensor(v) for k, v in any_client.get_optimizer_state(table).arrays.items()}, arrays
     )
+    before = table.nbytes - 48 * len(arrays)  # with room for the gradient
     any_client.set_optimizer_state(table, OptimizerState("", 0, {}))
     assert (any_client.get_optimizer_state("table"), table.nbytes) == (("", 0, {}), before)
 
@@ -152,7 +153,7 @@ def test_a_write_that_is_sent_again_does_not_undo_a_later_one(tcp_server, cpu_cl
 def small_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
     save_file({"shared": np.ones(2)}, folder / "file.safetensors")
-    with Server("--memory-limit", 25 * 2**20, "--state-dir", folder, "--load", folder / "file.safetensors") as server:
+    with Server("--memory-limit", 18 * 2**20, "--state-dir", folder, "--load", folder / "file.safetensors") as server:
         server.folder = folder
         yield server
 

@@ -1,7 +1,7 @@
 """Two jobs make random calls on a server that also stops and crashes. It must always hold what a dictionary does.
 
 Training is SGD with a rate and a momentum of 1 on whole numbers, so it is exact, and a lost or doubled gradient, step
-or state shows. Large tables take 1 MiB for each array and the server has 7.5, so many calls fit only in place.
+or state shows. Large tables take 1 MiB for each array and the server has 4.5, so many calls fit only in place.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ from lossd.client import (
     connect,
 )
 
-ROWS, LARGE_ROWS, LIMIT = 4, 2**16, 7.5 * 2**20
+ROWS, LARGE_ROWS, LIMIT = 4, 2**16, 4.5 * 2**20
 SGD = {"algorithm": "sgd", "lr": 1, "momentum": 1}
 _ids = itertools.count(1)
 
@@ -52,12 +52,17 @@ class Table:
     writer: int | None = None  # the handle that has added to its gradient
     saved_in: set | None = None
     was_restarted: bool = False  # which keeps the memory of its state
+    gradient_bytes: int = 0  # as last seen, since the server chooses how much room it keeps
     is_drawn: bool = False
     revisions: list = field(default_factory=lambda: [next(_ids), None])  # of its values and of its state
     last_writes: list = field(default_factory=lambda: [None, None])  # that gave those
 
     def nbytes(self, *, stepped=False):
-        return 4096 + 16 * self.rows * (2 + (stepped or self.was_restarted or self.momentum is not None))
+        return (
+            4096
+            + 16 * self.rows * (1 + (stepped or self.was_restarted or self.momentum is not None))
+            + self.gradient_bytes
+        )
 
     def with_state(self, momentum, steps):
         was_restarted = self.was_restarted and self.momentum is None
@@ -134,7 +139,8 @@ class History:
             self.check_value(self.observer.get(name), table, where)
             if self.doing in ("set_state", "restore", "resize"):  # otherwise the next step shows it
                 self.check_state(self.observer.get_optimizer_state(name).arrays.get("momentum_buffer"), table, where)
-            assert handles[name].nbytes + 4096 == table.nbytes(), where
+            table.gradient_bytes += handles[name].nbytes + 4096 - table.nbytes()
+            assert (table.gradient is not None) * 40 <= table.gradient_bytes <= 100 * ROWS, where
         assert self.observer.list_checkpoints().keys() == self.checkpoints.keys(), where
 
     def check_value(self, array, table, where=""):

@@ -6,7 +6,7 @@ import torch
 from support.emulator import gpu_server
 from support.hooks import hooked
 from support.servers import Server, eventually
-from support.tables import add_ones, new_table, slow_get, steps_in, train
+from support.tables import ONE_ROW_BYTES, add_ones, new_table, slow_get, steps_in, train
 
 import lossd.client.torch as remote
 from lossd.client import DeadlineExceeded, LossdError, Normal, Overloaded, StorageError, TooLarge, Uniform, connect
@@ -24,8 +24,8 @@ def device_server(tmp_path_factory):
 
 @pytest.fixture
 def table(client):
-    """With its gradient it fills the server. It is at step 2, with a gradient, and the checkpoint "one" at step 1."""
-    table = train(client, new_table(client, rows=30 * ROWS_IN_A_MIB))
+    """It fills the server. It is at step 2, with a gradient, and the checkpoint "one" at step 1."""
+    table = train(client, new_table(client, rows=60 * ROWS_IN_A_MIB))
     client.save("one")
     add_ones(client, train(client, table))
     return table
@@ -41,7 +41,8 @@ def test_a_checkpoint_loads_in_place_and_calls_wait_for_it(client, device_server
     while not loading.done():
         seen.add(client.forward("embedding", input=[0], weight=table).output[0, 0])
     assert seen <= {-2, -1}
-    assert steps_in(client, loading.result()["table"]) == 1
+    table = loading.result()["table"]
+    assert steps_in(client, table) == 1
     eventually(lambda: device_server.metric("lossd_in_flight_bytes") == 0)
     assert device_server.metric("lossd_resident_bytes") == table.nbytes + 4096
 
@@ -50,7 +51,7 @@ def test_a_load_in_place_that_fails_at_its_last_byte_changes_nothing(client, dev
     with (device_server.folder / f"run-{run}" / "one.safetensors").open("r+b") as file:
         file.seek(-1, 2)
         file.write(b"\1")
-    with pytest.raises(StorageError, match="block 14 does not match its checksum"):
+    with pytest.raises(StorageError, match="block 29 does not match its checksum"):
         client.load("one")
     assert_as_it_was(client, table)
 
@@ -89,30 +90,30 @@ def test_a_replacement_that_breaks_off_or_is_too_large_changes_nothing(client, t
     with pytest.raises(KeyError):
         client.put("table", np.ones(table.shape), trainable=True, exists="replace", progress=give_up)
     with pytest.raises(TooLarge, match="beyond what it replaces, needs 6 MiB"):
-        client.put("table", Normal(33 * 2**18), trainable=True, exists="replace")
+        client.put("table", Normal(66 * 2**18), trainable=True, exists="replace")
     assert_as_it_was(client, table)
 
 
 @pytest.mark.parametrize(("algorithm", "options"), [("adam", {}), ("adagrad", {"initial_accumulator_value": 3})])
 def test_a_restart_fits_where_the_old_state_did(client, algorithm, options):
-    table = new_table(client, rows=12 * ROWS_IN_A_MIB)
+    table = new_table(client, rows=16 * ROWS_IN_A_MIB)
     for row, rule in enumerate([{"algorithm": "adam"}, {"algorithm": algorithm, "restart": True, **options}]):
         add_ones(client, table, row)
         client.step(table, lr=1, **rule)
     np.testing.assert_allclose(client.get(table)[:3, 0], [-1, -0.5 if options else -1, 0], rtol=1e-6)
-    assert (table.steps, table.nbytes) == (1, (3 if options else 4) * 12 * 2**20)
+    assert (table.steps, table.nbytes) == (1, (2 if options else 3) * 16 * 2**20 + ONE_ROW_BYTES)
 
 
 def test_an_optimizer_whose_state_will_not_fit_is_refused_when_it_is_made(client):
-    table = remote.Parameter("table", Normal((20 * 2**18, 1)), client=client)
-    with pytest.raises(TooLarge, match="the optimizer's state needs 40 MiB"):
+    table = remote.Parameter("table", Normal((30 * 2**18, 1)), client=client)
+    with pytest.raises(TooLarge, match="the optimizer's state needs 60 MiB"):
         remote.Optimizer(None, {"params": table, "algorithm": "adam"})
     optimizer = remote.Optimizer(None, {"params": table, "algorithm": "adagrad"})
     with pytest.raises(TooLarge):  # for it would take what the optimizer is counting on
         client.put("other", Normal(10 * 2**18))
     remote.embedding(torch.tensor([0]), table).sum().backward()
     optimizer.step()
-    assert table.handle.nbytes == 60 * 2**20
+    assert 0 < table.handle.nbytes - 60 * 2**20 < ONE_ROW_BYTES
 
 
 def test_a_step_that_meets_errors_on_a_gpu_happens_whole_or_not_at_all(tmp_path, real_gpu):
@@ -127,7 +128,9 @@ def test_a_step_that_meets_errors_on_a_gpu_happens_whole_or_not_at_all(tmp_path,
             plan.write_text(faults)
             with pytest.raises(LossdError, match="a planted fault"):
                 client.step(tables, "adagrad", lr=1)
-            assert [(steps_in(client, each), client.attach(each.name).nbytes) for each in tables] == [(0, 96)] * 2
+            assert [(steps_in(client, each), client.attach(each.name).nbytes) for each in tables] == [
+                (0, 48 + ONE_ROW_BYTES)
+            ] * 2
         plan.write_text("...xx")
         client.step(tables, "adagrad", lr=1)
         assert plan.read_text() == ""

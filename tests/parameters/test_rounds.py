@@ -8,7 +8,7 @@ from support.gates import GatedServer
 from support.oracle import refusal
 from support.proxy import Proxy
 from support.servers import eventually
-from support.tables import add_ones, new_table, steps_in, train
+from support.tables import add_as_head, add_ones, new_table, steps_in, train
 
 import lossd.client.torch as remote
 from lossd.client import Conflict, DeadlineExceeded, LossdError, TooLarge, connect
@@ -180,7 +180,9 @@ def gated():
 def test_a_write_that_fails_half_way_voids_the_round(gated):
     with connect(gated.address, run="void") as client:
         table = client.put("table", np.zeros((200, 2)), trainable=True)
-        with gated.failing(rows=100), pytest.raises(LossdError, match="RuntimeError"):
+        client.accumulate("embedding", np.ones((100, 2)), input=range(100), weight=table)
+        client.skip(table)  # which leaves it the memory, so that what fails is the addition
+        with gated.failing(rows=0), pytest.raises(LossdError, match="RuntimeError"):
             client.accumulate("embedding", np.ones((100, 2)), input=range(100), weight=table)
         table.is_in_doubt = False  # as for another rank, which saw no failure
         with pytest.raises(Conflict, match=r"failed while adding .* Skip this step"):
@@ -204,7 +206,7 @@ def test_a_write_without_an_answer_cannot_be_stepped_on(gated):
 
 def test_a_take_over_whose_caller_leaves_is_finished(gated):
     with connect(gated.address, run="take over", timeout=2) as client:
-        add_ones(client, new_table(client))
+        add_as_head(client, new_table(client))
         with gated.busy(), pytest.raises(DeadlineExceeded):
             new_table(client, exists="take_over", timeout=0.3)
         eventually(lambda: not client.futures.sync(client.attach("table")).exception(), seconds=5)
@@ -212,7 +214,7 @@ def test_a_take_over_whose_caller_leaves_is_finished(gated):
 
 def test_a_take_over_that_has_begun_at_its_deadline_returns(gated):
     with connect(gated.address, run="late take over") as client:
-        add_ones(client, new_table(client))
+        add_as_head(client, new_table(client))
         with gated.busy():
             put = client.futures.put("table", np.zeros((3, 2)), trainable=True, exists="take_over", timeout=0.5)
             with pytest.raises(TimeoutError):
@@ -222,10 +224,10 @@ def test_a_take_over_that_has_begun_at_its_deadline_returns(gated):
 
 def test_optimizer_state_that_does_not_fit_changes_nothing(gated):
     with connect(gated.address, run="full") as client:
-        table = client.put("table", np.zeros((10 * 2**17, 2)), trainable=True)
+        table = client.put("table", np.zeros((15 * 2**17, 2)), trainable=True)
         add_ones(client, table)
         with pytest.raises(
-            TooLarge, match=r"state needs 40 MiB, but the server's limit is 64 MiB, of which parameters take 40"
+            TooLarge, match=r"state needs 60 MiB, but the server's limit is 64 MiB, of which parameters take 30"
         ):
             client.step(table, "adam")
         client.step(table, "sgd", lr=1)

@@ -95,7 +95,7 @@ def test_deleting_frees_the_name_and_the_memory(client, device_server):
 
 def test_a_table_that_does_not_fit_is_refused_at_once_with_both_sizes(client):
     sent = []
-    with pytest.raises(TooLarge, match=r"with its gradient, needs 8 TiB, but the server's limit is [\d.]+ [MG]iB"):
+    with pytest.raises(TooLarge, match=r"needs 4 TiB, but the server's limit is [\d.]+ [MG]iB"):
         client.put(
             "t",
             np.broadcast_to(np.float32(0), (2**30, 2**10)),

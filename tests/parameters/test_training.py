@@ -216,8 +216,10 @@ def test_a_new_optimizer_must_say_that_it_restarts(client):
     remote.embedding(torch.tensor([0]), table).sum().backward()
     with pytest.raises(Conflict, match="at step 1 on the server, but this optimizer is at step 0"):
         remote.Optimizer(None, [{"params": table, "algorithm": "sgd"}]).step()
+    with_state = client.attach(table.handle.name).nbytes
     remote.Optimizer(None, [{"params": table, "algorithm": "sgd"}], restart=True).step()
-    assert (table.handle.steps, table.handle.nbytes) == (1, 2 * table.get().nbytes)
+    assert (table.handle.steps, table.handle.state_names) == (1, ())
+    assert table.handle.nbytes == with_state - 2 * table.get().nbytes
 
 
 def test_other_optimizers_are_refused(client):

@@ -35,13 +35,19 @@ def hooked(hook):
 
 
 def failing_steps(plan):
-    """Each launch of a step's row list or update takes a character from the file, and fails at an x."""
+    """Each upload of a step's row list, and each update, takes a character from the file, and fails at an x."""
+
+    def take_turn():
+        faults = Path(plan).read_text()
+        Path(plan).write_text(faults[1:])
+        if faults.startswith("x"):
+            raise DoesNotFit("a planted fault")
 
     def hook(backend, launch):
-        if "grad" in launch.shared or any(each.dtype == "int64" for each in launch.reads.values()):
-            faults = Path(plan).read_text()
-            Path(plan).write_text(faults[1:])
-            if faults.startswith("x"):
-                raise DoesNotFit("a planted fault")
+        if "optimize" not in vars(backend):
+            optimize = backend.optimize
+            backend.optimize = lambda *arguments, **arrays: take_turn() or optimize(*arguments, **arrays)
+        if any(each.dtype == "int64" for each in launch.reads.values()):
+            take_turn()
 
     return hook

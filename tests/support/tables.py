@@ -8,6 +8,8 @@ from lossd.protos import parameters_pb2, parameters_pb2_grpc
 
 from .wire import open_channel
 
+ONE_ROW_BYTES = 40  # of the gradient that `add_ones` leaves: a row, its id and a hash table
+
 
 def new_table(client, name="table", rows=3, **options):
     return client.put(name, np.zeros((rows, 2)), trainable=True, **options)
@@ -15,6 +17,11 @@ def new_table(client, name="table", rows=3, **options):
 
 def add_ones(client, table, row=0, **options):
     client.accumulate("embedding", np.ones((1, 2)), input=[row], weight=table, **options)
+
+
+def add_as_head(client, table):
+    """A dense gradient, of zeros."""
+    client.accumulate("linear_cross_entropy", 1.0, input=np.zeros((1, 2)), linear_weight=table, target=[0])
 
 
 def train(client, table, steps=1):

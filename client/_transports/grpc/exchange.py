@@ -23,7 +23,9 @@ from .connection import Connection
 from .payload import Payload
 from .stream import Stream
 
-Outcome = Results[Array] | LossdError
+Outcome = Results[Any] | LossdError
+
+RESPONSE = "response"  # the one result of a call with a sequel
 
 
 def _expanded(results: Results[Any], compact: Iterable[Slot]) -> Outcome:
@@ -68,8 +70,10 @@ class Exchange:
         self._compact: tuple[Slot, ...] = ()
         self._retries: Retries | None = None  # from the first failure on
 
-    def start(self, arrays: list[Array], *, copy: bool) -> None:
+    def start(self, arrays: list[Array], *, copy: bool, sequel: pb.Sequel | None = None) -> None:
         """Without `copy`, the arrays are read until the outcome is delivered."""
+        if sequel:
+            self._payload.fields["sequel"] = sequel
         self._payload.stage(arrays, copy=copy)
         self._connection.watch(self)
         self._send()
@@ -118,6 +122,9 @@ class Exchange:
         header = frame.header
         if not header and (frame.room or frame.HasField("error")):
             self._reply = frame.room[:] or status.from_frame(frame.error)
+            return []
+        if frame.HasField("response"):
+            self._reply = Results({RESPONSE: frame.response})
             return []
         (slots, self._compact), awaited, results = result_slots(header), [], {}
         for slot, data, region_id in zip(slots, frame.data, frame.regions or [0] * len(slots)):  # noqa: B905

@@ -45,6 +45,9 @@ class Payload:
     def _stage_large(self, array: Array, copy: bool, is_streamed: bool) -> int:
         """Returns its region's id, or 0 if it goes in chunks."""
         is_busy = self._connection.is_busy
+        if not copy and self._session and (taken := self._session.holding(array)):
+            self._regions[taken[1].id] = taken
+            return taken[1].id
         if not (region_id := self._take_region(array.nbytes, for_result=False)):
             self.chunked.append(copy_into(self._allocate(array.nbytes), array, is_busy) if copy else array)
         elif is_streamed and array.nbytes >= 2 * PART_BYTES:
@@ -91,7 +94,7 @@ class Payload:
             if not self._originals:
                 return False
             self.chunked = self._originals
-        self.fields = {name: value for name, value in self.fields.items() if name in ("header", "data")}
+        self.fields = {name: value for name, value in self.fields.items() if name in ("header", "data", "sequel")}
         self._session, self._regions = None, {}
         return True
 

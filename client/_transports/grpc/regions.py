@@ -118,6 +118,8 @@ class SharedMemorySession:
         # The result regions that the server has asked for with each header. To offer them unasked saves a round trip.
         self.result_sizes: dict[bytes, list[int]] = {}
         self.streamed_inputs: dict[bytes, int] = {}  # which it can start on while the region is being filled
+        self._lent: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()  # by region
+        self._lenders: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()  # by id of that array
 
     def remember_result_sizes(self, header: bytes, sizes: list[int]) -> None:
         _remember(self.result_sizes, header, sizes)
@@ -138,3 +140,17 @@ class SharedMemorySession:
         except OSError:
             return None
         return lent, region
+
+    def lend(self, nbytes: int) -> Array | None:
+        """A region's bytes, for an input that a call then need not copy. The server must not write over it."""
+        if (taken := self.take(nbytes, for_result=False)) is None:
+            return None
+        lent, region = taken
+        self._lent[region.id], self._lenders[id(lent)] = lent, region
+        return lent
+
+    def holding(self, array: Array) -> tuple[Array, Region] | None:
+        """What `take` gave for an array over all the bytes from `lend`."""
+        region = self._lenders.get(id(array.base))
+        lent = self._lent.get(region.id) if region else None
+        return (lent, region) if region and lent is not None and lent is array.base else None

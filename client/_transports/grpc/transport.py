@@ -1,12 +1,14 @@
 """The transport interface over gRPC."""
 
 import functools
+import math
 import queue
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
+import numpy as np
 from google.protobuf.message import Message
 
 from lossd.client._concurrency.future import CallFuture
@@ -15,15 +17,18 @@ from lossd.client._concurrency.timers import DeliveryThread
 from lossd.client._environment import File
 from lossd.client._private import PrivateServer
 from lossd.client._results import Results
-from lossd.client._transports.base import Download, Progress, Request, Transport, Upload, set_patience
+from lossd.client._transports.base import Distance, Download, Progress, Request, Transport, Upload
+from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.addresses import unix_path
 from lossd.protos.errors import Cancelled, InvalidArgument, LossdError
+from lossd.protos.framing import LARGE_BYTES
+from lossd.protos.sequels import SEQUELS, set_patience
 from lossd.protos.tensors import Array
 
 from .connection import Connection
 from .credentials import TLS, Credentials, chosen_tls
-from .exchange import Exchange, Outcome
+from .exchange import RESPONSE, Exchange, Outcome
 from .route import Route, split_addresses
 from .rpcs import Rpc
 from .transfers import download, upload
@@ -39,6 +44,7 @@ class GrpcTransport(Transport):
     def __init__(self, route: Route, server: PrivateServer | None = None) -> None:
         self.address, self._route, self._server = route.name, route, server
         self._connection = Connection(route, server)
+        self.distance = Distance.HOST if unix_path(route.addresses[0]) else Distance.NETWORK
         self._closed = False
 
     @classmethod
@@ -59,6 +65,25 @@ class GrpcTransport(Transport):
         return cls(Route([server.address], Credentials(), patience=0), server)
 
     def compute(self, request: Request, timeout: float) -> Results[Array]:
+        return self._exchange(request, timeout)
+
+    def compute_and_ask(self, first: Request, method: str, request: Message, timeout: float) -> Any:
+        sequel = pb.Sequel(rpc=method, request=request.SerializeToString())
+        return SEQUELS[method][1].FromString(self._exchange(first, timeout, sequel)[RESPONSE])
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        with uninterrupted():
+            return np.ndarray(shape, dtype, self._connected().pool.take(nbytes)[0] if nbytes >= LARGE_BYTES else None)
+
+    def empty_input(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        nbytes = math.prod(shape) * dtype.itemsize
+        with uninterrupted():
+            session = self._connected().session(math.inf, verify=False) if nbytes >= LARGE_BYTES else None
+            lent = session.lend(nbytes) if session and nbytes <= session.memory_limit else None
+            return self.empty(shape, dtype) if lent is None else np.ndarray(shape, dtype, lent)
+
+    def _exchange(self, request: Request, timeout: float, sequel: pb.Sequel | None = None) -> Results[Any]:
         if isinstance(threading.current_thread(), DeliveryThread):
             raise LossdError(
                 "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
@@ -69,7 +94,7 @@ class GrpcTransport(Transport):
         with uninterrupted():
             exchange = Exchange(self._connected(), request.header, timeout, outcomes.put)
             try:
-                exchange.start(request.arrays, copy=False)
+                exchange.start(request.arrays, copy=False, sequel=sequel)
                 outcome = receive(outcomes)
             except BaseException:  # such as KeyboardInterrupt
                 exchange.fail(Cancelled("the caller was interrupted."))

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import numpy as np
 
-from lossd.server.kernels.backend import DeviceArray, Launch, arithmetic_type
+from lossd.server.kernels.backend import BagLoops, DeviceArray, Launch, arithmetic_type
 
 from . import blas
 
@@ -24,11 +24,13 @@ class CpuBackend:
         self.inline_bytes = self.slice_bytes // 2 if serves_others else self.slice_bytes
         self.workers = self.units = workers
         self._one_thread = blas.one_thread()
-        from . import depthwise, gather, optimize, rectify, softmax, tiled_softmax
+        from . import bags, depthwise, gather, optimize, rectify, slots, softmax, tiled_softmax
 
         self.row_softmax: Callable[..., None] = softmax.row_softmax
         self.rectify: Callable[..., None] = rectify.rectify
         self.gather_reduce: Callable[..., None] = gather.gather_reduce
+        self.bag_loops: BagLoops | None = bags
+        self.assign_slots: Callable[..., int] = slots.assign_slots
         self.depthwise: Callable[..., None] = depthwise.depthwise
         self.softmax_terms: Callable[..., None] = tiled_softmax.softmax_terms
         self.softmax_gradient: Callable[..., None] = tiled_softmax.softmax_gradient

@@ -28,7 +28,7 @@ from .simd.lanes import (
 )
 from .simd.tiles import Operand, View
 
-_BLOCK = 32  # terms that are summed in the arithmetic type before the sum moves on in float64
+BLOCK = 32  # terms that are summed in the arithmetic type before the sum moves on in float64
 
 
 class _Terms(NamedTuple):
@@ -58,8 +58,8 @@ def _sum(terms: _Terms, start: int, end: int, total: Pointer) -> None:
 
 @compiled
 def _sum_in_blocks(terms: _Terms, start: int, end: int, total: Pointer, exact: Pointer) -> None:
-    for block in range(start, end, _BLOCK):
-        _sum(terms, block, min(block + _BLOCK, end), total)
+    for block in range(start, end, BLOCK):
+        _sum(terms, block, min(block + BLOCK, end), total)
         for at in range(0, terms.width, WIDTH):
             so_far = cast(load(total, at), exact) + (load(exact, at) if block > start else cast(0, exact))
             store(exact, at, so_far)
@@ -127,7 +127,7 @@ def _gather_reduce(
                 store(total, at, cast(0, total))
         elif maximum:
             _maximum(terms, start, end, total, best_rows)
-        elif end - start > _BLOCK:
+        elif end - start > BLOCK:
             _sum_in_blocks(terms, start, end, total, exact)
         else:
             _sum(terms, start, end, total)

@@ -1,5 +1,6 @@
 """The CPU's optimizer step and gradient norm: see `Backend.optimize` and `Backend.squared_norm`."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,32 @@ from lossd.server.kernels.backend import Update
 
 from .compiler import kernel
 from .simd import tiles
-from .simd.lanes import WIDTH, Pointer, cast, first, fma, inlined, is_null, load_before, sqrt, store_before, where
+from .simd.lanes import (
+    WIDTH,
+    Lanes,
+    Pointer,
+    cast,
+    first,
+    fma,
+    inlined,
+    is_null,
+    load_before,
+    maximum,
+    sqrt,
+    store_before,
+    where,
+)
 
 _ROWS = tiles.array_type(types.int64, 1)
-_UPDATE = types.NamedUniTuple(types.float64, len(Update._fields), Update)
-_ALL = np.zeros(1, np.int64)  # as `rows`, of a matrix that is reshaped to one row
+_NO_ROWS = np.empty(0, np.int64)
+_LEFT_OUT = {itemsize: np.empty((0, 0), f"f{itemsize}") for itemsize in (4, 8)}
+_AHEAD = 12  # rows that are on their way from memory
 
 
 @inlined
-def _update_vector(update: Update, arrays: tuple[Pointer, ...], at: int, end: int) -> None:
-    values, grads, firsts, seconds, highests = arrays
-    value, grad = load_before(values, at, end), load_before(grads, at, end) * update.scale
-    store_before(grads, at, end, cast(0, grads))
+def _update_vector(update: Update, arrays: tuple[Pointer, ...], grad: Lanes, at: int, end: int) -> None:
+    values, firsts, seconds, highests = arrays
+    value, grad = load_before(values, at, end), grad * update.scale
     if update.decay:
         grad = fma(value, update.decay, grad)
     step = grad
@@ -30,7 +45,8 @@ def _update_vector(update: Update, arrays: tuple[Pointer, ...], at: int, end: in
         store_before(firsts, at, end, mean)
         step = fma(grad, update.of_grad, mean * update.of_first) if update.of_grad else mean * update.of_first
     if not is_null(seconds):
-        square = fma(load_before(seconds, at, end), update.second_keep, grad * update.second_gain * grad)
+        before = maximum(cast(update.second_floor, grad), load_before(seconds, at, end))
+        square = fma(before, update.second_keep, grad * update.second_gain * grad)
         store_before(seconds, at, end, square)
         if not is_null(highests):
             highest = load_before(highests, at, end)
@@ -40,9 +56,34 @@ def _update_vector(update: Update, arrays: tuple[Pointer, ...], at: int, end: in
     store_before(values, at, end, fma(step, -update.rate, value * update.shrink))
 
 
-@kernel([types.void(_UPDATE, *[real[:, ::1]] * 5, _ROWS) for real in (types.float32, types.float64)])
+@inlined
+def _update_row(
+    update: Update, values: Pointer, seconds: Pointer, row: int, grads: Pointer, k: int, width: int
+) -> None:
+    """With one number of state for the row."""
+    run, total, scale = tiles.run_at(0, width), cast(0, grads), cast(update.scale, grads)
+    for at in range(0, width, WIDTH):
+        grad = load_before(grads, k * width + at, (k + 1) * width) * scale
+        if at + WIDTH > width:
+            grad = tiles.padded(grad, run, at, 0.0)
+        total = fma(grad, grad, total)
+    before = update.second_floor if seconds[row] < update.second_floor else seconds[row]
+    seconds[row] = update.second_keep * before + update.second_gain / width * first(tiles.sum_across(total, run))
+    rate = cast(-update.rate / (update.root_scale * np.sqrt(seconds[row]) + update.eps), grads)
+    shrink, end = cast(update.shrink, grads), (row + 1) * width
+    for at in range(0, width, WIDTH):
+        grad = load_before(grads, k * width + at, (k + 1) * width) * scale
+        store_before(
+            values, row * width + at, end, fma(grad, rate, load_before(values, row * width + at, end) * shrink)
+        )
+
+
+@kernel(
+    types.void(tiles.array_type(types.float64, 1), *[real[:, ::1]] * 5, _ROWS)
+    for real in (types.float32, types.float64)
+)
 def _optimize(
-    update: Update,
+    c: NDArray[Any],
     value: NDArray[Any],
     grad: NDArray[Any],
     mean: NDArray[Any],
@@ -50,39 +91,64 @@ def _optimize(
     highest: NDArray[Any],
     rows: NDArray[Any],
 ) -> None:
-    at_start = tiles.elements_of
-    arrays = at_start(value), at_start(grad), at_start(mean), at_start(square), at_start(highest)
-    width = value.shape[1]
-    for k, row in enumerate(rows):
-        for array in value, grad, mean, square:
-            if array.size:
-                tiles.prefetch_row(tiles.real_view_of(array), rows[min(k + tiles.ROWS_AHEAD, len(rows) - 1)], width)
-        end = (row + 1) * width
-        for at in range(row * width, end, WIDTH):
-            _update_vector(update, arrays, at, end)
-
-
-def optimize(update: Update, *, value: NDArray[Any], rows: NDArray[Any] | None = None, **others: NDArray[Any]) -> None:
-    arrays = [value, *[others.get(name, value[:0]) for name in ("grad", "first", "second", "highest")]]
-    if rows is None:
-        arrays, rows = [array.reshape(1, -1) for array in arrays], _ALL
-    _optimize(Update(*map(float, update)), *arrays, rows)
-
-
-@kernel([types.float64(tiles.array_type(real, 2), _ROWS) for real in (types.float32, types.float64)])
-def _squared_norm(source: NDArray[Any], rows: NDArray[Any]) -> Any:
-    width = source.shape[1]
-    run, total = tiles.run_at(0, width), cast(0, np.float64)
-    for k, row in enumerate(rows):
-        tiles.prefetch_row(tiles.real_view_of(source), rows[min(k + tiles.ROWS_AHEAD, len(rows) - 1)], width)
-        values = tiles.elements_of(source[row])
+    update = Update(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12])
+    at_start, width, is_whole = tiles.elements_of, value.shape[1], not len(rows)
+    arrays, grads = (at_start(value), at_start(mean), at_start(square), at_start(highest)), at_start(grad)
+    views = tiles.real_view_of(value), tiles.real_view_of(mean), tiles.real_view_of(square)
+    is_by_row = square.size and square.shape[1] != width
+    for k in range(len(grad)):
+        row = k if is_whole else rows[k]
+        if not is_whole:
+            upcoming = rows[min(k + _AHEAD, len(rows) - 1)]
+            tiles.prefetch_row(views[0], upcoming, width)
+            if views[1].address:
+                tiles.prefetch_row(views[1], upcoming, width)
+            if views[2].address:
+                tiles.prefetch_row(views[2], upcoming, square.shape[1])
+        if is_by_row:
+            _update_row(update, arrays[0], arrays[2], row, grads, k, width)
+            if is_whole:
+                grad[k] = 0
+            continue
+        start, end = row * width, (row + 1) * width
         for at in range(0, width, WIDTH):
-            value = cast(load_before(values, at, width), total)
-            if at + WIDTH > width:
-                value = tiles.padded(value, run, at, 0.0)
-            total = fma(value, value, total)
+            _update_vector(update, arrays, load_before(grads, k * width + at, (k + 1) * width), start + at, end)
+            if is_whole:
+                store_before(grads, start + at, end, cast(0, grads))
+
+
+@functools.lru_cache(maxsize=64)
+def _coefficients(update: Update) -> NDArray[Any]:
+    """Numba takes an array in a tenth of the time that it needs for a named tuple."""
+    return np.array(update, np.float64)
+
+
+def optimize(
+    update: Update,
+    *,
+    value: NDArray[Any],
+    grad: NDArray[Any],
+    first: NDArray[Any] | None = None,
+    second: NDArray[Any] | None = None,
+    highest: NDArray[Any] | None = None,
+    rows: NDArray[Any] = _NO_ROWS,
+) -> None:
+    none = _LEFT_OUT[value.itemsize]
+    first, second = none if first is None else first, none if second is None else second
+    _optimize(_coefficients(update), value, grad, first, second, none if highest is None else highest, rows)
+
+
+@kernel([types.float64(tiles.array_type(real, 1)) for real in (types.float32, types.float64)])
+def _squared_norm(source: NDArray[Any]) -> Any:
+    values, length = tiles.elements_of(source), len(source)
+    run, total = tiles.run_at(0, length), cast(0, np.float64)
+    for at in range(0, length, WIDTH):
+        value = cast(load_before(values, at, length), total)
+        if at + WIDTH > length:
+            value = tiles.padded(value, run, at, 0.0)
+        total = fma(value, value, total)
     return first(tiles.sum_across(total, run))
 
 
-def squared_norm(*, source: NDArray[Any], out: NDArray[Any], rows: NDArray[Any] | None = None) -> None:
-    out[0] = _squared_norm(source.reshape(1, -1), _ALL) if rows is None else _squared_norm(source, rows)
+def squared_norm(*, source: NDArray[Any], out: NDArray[Any]) -> None:
+    out[0] = _squared_norm(source.reshape(-1))

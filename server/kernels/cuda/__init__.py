@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from lossd.server.kernels.backend import DeviceArray, Launch, SoftmaxOptions, Update, Window, arithmetic_type
+from lossd.server.kernels.backend import BagLoops, DeviceArray, Launch, SoftmaxOptions, Update, Window, arithmetic_type
 from lossd.server.kernels.errors import DeviceLost, DeviceUnavailable, DoesNotFit
 
 from . import depthwise, gather, optimize, products, rectify, softmax, sums, tiled_softmax
@@ -33,6 +33,7 @@ class CudaBackend:
     # Python spends a few tenths of a millisecond on a slice, which must stay near its time on the bus.
     slice_bytes = 8 * 1024**2
     fewest_channels_last = math.inf
+    bag_loops: BagLoops | None = None
     units = 1  # its threads only overlap copies with kernels
     inline_bytes = 0  # the event loop never waits for the device
     # Products over this many rows and 16,384 classes are bound by the tensor cores, and not by their float32
@@ -50,7 +51,10 @@ class CudaBackend:
         memory_limit: int | None = None,
         on_lost: Callable[[DeviceLost], None] = lambda error: None,
     ) -> None:
+        from lossd.server.kernels.cpu.slots import assign_slots  # ids stay on the host
+
         self.xp: ModuleType = cupy
+        self.assign_slots: Callable[..., int] = assign_slots
         self.gpu = gpu = find_gpu(cupy, number)
         self.name = f"cuda:{number} ({gpu.model})"
         self.workers = min(threads, _MOST_WORKERS)

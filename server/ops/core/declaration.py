@@ -1,15 +1,14 @@
 """The parts of an op's declaration, from which validation, InferShape, ListOps and admission derive."""
 
-import abc
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from lossd.protos.tensors import FLOATS, Array, Shape, Spec
-from lossd.server.kernels import Backend, DeviceArray
+from lossd.server.kernels import Backend
 from lossd.server.scheduling.task import Stages
 
 from .attributes import Attribute, Attributes
@@ -23,6 +22,11 @@ OUTPUT, GRAD_OUTPUT = "output", "grad_output"  # every op's differentiable resul
 def gradient_of(name: str) -> str:
     """The name of the result that holds an input's gradient."""
     return f"grad_{name}"
+
+
+def numbered(name: str, number: int) -> str:
+    """The name of one of the tensors of an input that `is_numbered`."""
+    return f"{name}_{number}"
 
 
 class Elements(Enum):
@@ -55,7 +59,10 @@ class Input:
 
     held_whole: bool = False
     """Whether only kernels read it, as a `Shared` array. A resident one then comes as an array of the device,
-    and the op adds its gradient to a GradientSum."""
+    and the op adds its gradient to a DenseSum."""
+
+    looked_up: bool = False  # of one that is held whole: its gradient goes to RowSums instead
+    is_numbered: bool = False  # it stands for one or more tensors, NAME_0, NAME_1 and so on
 
 
 @dataclass(frozen=True)
@@ -71,14 +78,6 @@ class ValueAndGradient:
 
     of: str
     alias: str  # that input's field in a CrossEntropyRequest
-
-
-class GradientSum(abc.ABC):
-    """A resident parameter's gradient so far. It stands among the results of a call that adds to it."""
-
-    @abc.abstractmethod
-    def open(self, rows: Array | None = None) -> DeviceArray:
-        """The array, for an op that has checked its values and is about to add to all of it, or to sorted `rows`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +129,19 @@ class Op:
 
     Those are "NAME.values", and "NAME.indices" of the rows that they fill once the gradient has their row shape.
     """
+
+    rows_looked_up: Callable[[Arrays], int] | None = None  # by a Forward with these checked inputs, for the metrics
+
+    def given(self, names: Collection[str]) -> "Op":
+        """The op of a call with these inputs, in which a numbered input is as many as the call has."""
+        inputs = []
+        for each in self.inputs:
+            number = 0
+            while each.is_numbered and (not number or numbered(each.name, number) in names):
+                inputs.append(replace(each, name=numbered(each.name, number), is_numbered=False))
+                number += 1
+            inputs += [] if number else [each]
+        return replace(self, inputs=tuple(inputs))
 
 
 def agree(first: Shape, second: Shape) -> bool:

@@ -1,15 +1,22 @@
 """Helpers that cut an op's work into stages."""
 
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from lossd.protos.tensors import FLOATS, Array, Spec
 from lossd.server.kernels import Backend, Launch, Shared
-from lossd.server.scheduling.task import Stage, Stages
+from lossd.server.scheduling.task import NO_WORK, Stage, Stages
 
 from .declaration import GRAD_OUTPUT, Arrays, Program, Specs
+
+Item = TypeVar("Item")
+
+_LEAST_ROW_BYTES = 64  # a shorter row costs a cache line all the same
 
 
 def with_float_upstream(inputs: Specs, program: Program) -> Program:
@@ -25,11 +32,7 @@ def with_float_upstream(inputs: Specs, program: Program) -> Program:
 
 def sized(late_results: Mapping[str, Spec]) -> Stage:
     """A first stage without work, after which these results have their arrays."""
-
-    def launch(index: int) -> Launch:
-        raise IndexError(index)
-
-    return Stage(0, 0, launch, late_results=late_results)
+    return dataclasses.replace(NO_WORK, late_results=late_results)
 
 
 def sizes(spec: Spec) -> tuple[int, ...]:
@@ -86,6 +89,47 @@ def by_rows(
 
 def cut(arrays: Mapping[str, Array], part: slice | tuple[slice, ...]) -> dict[str, Array]:
     return {name: array[part] for name, array in arrays.items()}
+
+
+def row_cost(row_bytes: int) -> int:
+    """The measure of the work on a row that lies by itself in memory."""
+    return max(_LEAST_ROW_BYTES, row_bytes)
+
+
+def grouped(backend: Backend, items: Sequence[Item], costs: Sequence[int]) -> tuple[list[list[Item]], int]:
+    """Neighbours in groups that each make a slice, the costliest first so that threads end together; and that cost."""
+    total = sum(costs)
+    if total <= backend.slice_bytes:
+        return [list(items)] * bool(items), total
+    slices = -(-total // backend.slice_bytes)
+    share, groups, sums = total / (slices + slices % 2), list[list[Item]](), list[int]()
+    for item, cost in zip(items, costs, strict=True):
+        if not groups or sums[-1] + cost / 2 > share:
+            groups.append([])
+            sums.append(0)
+        groups[-1].append(item)
+        sums[-1] += cost
+    return [groups[number] for number in sorted(range(len(sums)), key=sums.__getitem__, reverse=True)], max(sums)
+
+
+def _call(backend: Backend, work: Callable[[], object]) -> None:
+    work()
+
+
+def in_parts(work: Callable[[Item], object], parts: Sequence[Item], cost: int) -> Stage:
+    """A slice for each part, in which `work` acts on the host's arrays and on those that are on the device already."""
+
+    def launch(index: int) -> Launch:
+        return Launch(_call, functools.partial(work, parts[index]), {}, {}, {}, 0, joins=False)
+
+    return Stage(len(parts), cost, launch)
+
+
+def in_one_piece(work: Callable[[], Item], cost: int) -> Generator[Stage, None, Item]:
+    """What `work` returns when it has run as a slice, which keeps much work off the event loop."""
+    returned = []
+    yield in_parts(lambda _: returned.append(work()), [None], cost)
+    return returned[0]
 
 
 def in_waves(backend: Backend, stage: Stage, add: Callable[[int, Launch], None]) -> Stages:

@@ -7,36 +7,34 @@ from collections.abc import Collection
 from lossd.server.kernels import Backend
 from lossd.server.ops.core.attributes import FLAG, INTEGER, POSITIVE, Attribute, Attributes, number, one_of
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Input, Op, Output, Program, Specs
-from lossd.server.ops.core.stages import byte_count, count, running_bytes, sizes, with_float_upstream
+from lossd.server.ops.core.stages import count, sizes, with_float_upstream
+from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stages
 
 from .checks import bag_shapes, compact_gradient, embedding_shapes
-from .lookups import Lookups
-
-_INDEX_BYTES = 96  # of the arrays that hold something for each index or bag, and their temporaries
+from .lookups import Lookups, lookup_bytes
 
 
 def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], backend: Backend) -> Program:
     def stages(arrays: Arrays, results: Arrays) -> Stages:
         lookups = Lookups(backend, attributes, arrays)
-        if GRAD_OUTPUT in arrays:
-            yield from lookups.backward(arrays[GRAD_OUTPUT], wanted, results)
-        else:
-            yield from lookups.forward(results)
+        if GRAD_OUTPUT not in arrays:
+            return lookups.forward(results)
+        if isinstance(sums := results.get("grad_weight"), RowSums):
+            sums.expect(arrays["input"].size)
+        return lookups.backward(arrays[GRAD_OUTPUT], wanted, results)
 
     (height, width), indices = sizes(inputs["weight"]), count(inputs["input"])
     bags = count(inputs["offsets"]) if "offsets" in inputs else 0
-    scratch_bytes = _INDEX_BYTES * (indices + bags) + 4 * running_bytes(backend, indices, 8 * width)
-    shared_bytes = 0
-    if upstream := inputs.get(GRAD_OUTPUT):
-        # The mode "max" holds each bag's winners, and a row that is in every bag has a term for each.
-        winner_bytes = 8 * count(upstream) * (attributes.get("mode") == "max")
-        scratch_bytes += 5 * winner_bytes + 32 * height * ("grad_weight" in wanted)
-        shared_bytes += byte_count(upstream) + winner_bytes
+    upstream = count(inputs[GRAD_OUTPUT]) if GRAD_OUTPUT in inputs else 0
+    scratch_bytes, shared_bytes = lookup_bytes(backend, indices, bags, width, upstream, attributes.get("mode") == "max")
+    scratch_bytes += 32 * height * ("grad_weight" in wanted)
     return with_float_upstream(inputs, Program(stages, scratch_bytes, shared_bytes))
 
 
-_TABLE = Input("weight", "The table, shaped (rows, width).", Elements.FLOAT, differentiable=True, held_whole=True)
+_TABLE = Input(
+    "weight", "The table, shaped (rows, width).", Elements.FLOAT, differentiable=True, held_whole=True, looked_up=True
+)
 _ATTRIBUTES = (
     Attribute("padding_idx", "A row that gets no gradient, and that bags leave out.", INTEGER),
     Attribute("max_norm", "Rows with a larger norm are read scaled down to it. The table stays as it is.", POSITIVE),
@@ -50,6 +48,7 @@ _lookup = functools.partial(
     forbidden_if_resident={"max_norm": "weight"},
     in_place={"grad_weight": "weight"},
     compact=compact_gradient,
+    rows_looked_up=lambda inputs: inputs["input"].size,
 )
 
 EMBEDDING = _lookup(

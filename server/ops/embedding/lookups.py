@@ -1,5 +1,6 @@
 """The work of embedding and embedding_bag. A plain embedding is a bag for each index."""
 
+import functools
 import math
 from collections.abc import Collection, Generator, Mapping
 from typing import Any, NamedTuple
@@ -7,15 +8,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lossd.protos.tensors import Array, Spec
-from lossd.server.kernels import Backend, DeviceArray, Shared, arithmetic_type
+from lossd.server.kernels import Backend, DeviceArray, Feature, Shared, arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
-from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, GradientSum
+from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays
 from lossd.server.ops.core.indices import check_below
-from lossd.server.ops.core.stages import by_rows, sized
+from lossd.server.ops.core.stages import by_rows, in_one_piece, row_cost, running_bytes, sized
+from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stage, Stages
 
+from . import fused
 from .checks import SPARSE_INDICES, SPARSE_VALUES, bounds_of
 from .segments import Segments, by_segments, gather_reduce, sort_by, starts_of_runs
+
+_INDEX_BYTES = 96  # of the arrays that hold something for each index or bag, and their temporaries
+
+
+def lookup_bytes(
+    backend: Backend, indices: int, bags: int, width: int, upstream: int, has_winners: bool
+) -> tuple[int, int]:
+    """A `Program`'s scratch and shared bytes, given the elements of the upstream gradient if there is one."""
+    # The mode "max" holds each bag's winners, and a row that is in every bag has a term for each.
+    winner_bytes = 8 * upstream * has_winners
+    scratch_bytes = _INDEX_BYTES * (indices + bags) + 4 * running_bytes(backend, indices, 8 * width)
+    return scratch_bytes + 5 * winner_bytes, 8 * upstream + winner_bytes
 
 
 class _Cap(NamedTuple):
@@ -95,9 +110,17 @@ class Lookups:
         yield from self._reduce(out=results["output"].reshape(len(self._bounds) - 1, self._width))
 
     def backward(self, upstream: Array, wanted: Collection[str], results: Mapping[str, Any]) -> Stages:
+        out, cost = results.get("grad_weight"), len(self._rows) * row_cost(self._width * self._dtype.itemsize)
+        loops = fused.loops_for(self._backend, self._dtype) if upstream.dtype == self._dtype else None
+        is_plain = self._mode != "max" and not self._attributes["scale_grad_by_freq"]
+        if loops and isinstance(out, RowSums) and is_plain and "grad_per_sample_weights" not in wanted:
+            yield fused.adding(loops, self._as_bags(upstream), [[(out, [0])]], cost)
+            return
         lengths = np.diff(self._bounds)
         bags, source = np.repeat(np.arange(len(lengths)), lengths), Shared(upstream.reshape(len(lengths), self._width))
-        targets, order = sort_by(self._rows, self._height)
+        sort = functools.partial(sort_by, self._rows, self._height)
+        # A result's size must be known before the first stage.
+        targets, order = sort() if SPARSE_INDICES in wanted else (yield from in_one_piece(sort, 64 * len(self._rows)))
         if self._mode == "max":  # a row wins once, however often it is in the bag
             once = starts_of_runs(targets, bags[order])
             targets, order = targets[once], order[once]
@@ -112,9 +135,9 @@ class Lookups:
         bounds, by_segment = np.append(starts, len(targets)), {}
         if SPARSE_INDICES in wanted:
             results[SPARSE_INDICES][...], out = targets[starts], results[SPARSE_VALUES]
-        elif isinstance(out := results.get("grad_weight"), GradientSum):
-            by_segment["places"] = places = targets[starts]
-            out = out.open(places)
+        elif isinstance(out, RowSums):
+            assign = functools.partial(out.assign, self._backend, targets[starts])
+            by_segment["places"], out = (yield from in_one_piece(assign, cost)), out.values
         elif out is not None:
             bounds = np.bincount(targets + 1, minlength=self._height + 1).cumsum()
         else:
@@ -133,6 +156,11 @@ class Lookups:
             segments.by_term["targets"], shared["winners"] = targets, Shared(winners)
         kernel = _sum_winners if self._mode == "max" else gather_reduce
         yield by_segments(self._backend, segments, shared, {"out": out}, kernel)
+
+    def _as_bags(self, pooled: Array) -> fused.Bags:
+        feature = Feature(0, len(self._rows), 0, len(self._bounds) - 1, 0, self._width, self._mode == "mean", -1)
+        weights = np.asarray(() if self._weights is None else self._weights, self._dtype)
+        return fused.Bags(np.array([feature], np.int64), self._rows, self._bounds, weights, pooled.reshape(-1))
 
     def _reduce(self, **writes: Array) -> Stages:
         segments = Segments(self._bounds, {"rows": self._rows})

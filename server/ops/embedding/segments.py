@@ -12,10 +12,8 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Launch, Shared
-from lossd.server.ops.core.stages import cut
+from lossd.server.ops.core.stages import cut, row_cost
 from lossd.server.scheduling.task import Stage
-
-_LEAST_ROW_BYTES = 64  # a shorter row costs a cache line all the same
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def by_segments(
     bounds, out, adds = segments.bounds, writes["out"], "places" in segments.by_segment
     if adds:
         shared, writes = shared | {"out": Shared(out)}, {}
-    row_bytes, count = max(_LEAST_ROW_BYTES, out.shape[1] * out.itemsize), len(bounds) - 1
+    row_bytes, count = row_cost(out.shape[1] * out.itemsize), len(bounds) - 1
     work, most = int(bounds[-1]) + count, max(1, backend.slice_bytes // row_bytes)
     cuts = [0, count]
     if work > most:

@@ -12,8 +12,9 @@ import numpy as np
 from lossd.protos.tensors import FLOATS, Array
 from lossd.server.kernels import Backend, Launch, Shared, SoftmaxOptions, arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
-from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, GradientSum
+from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays
 from lossd.server.ops.core.stages import by_rows
+from lossd.server.ops.core.sums import DenseSum
 from lossd.server.ops.loss.reduction import Reduction, softmax_options, weighted
 from lossd.server.scheduling.task import Stage, Stages
 
@@ -207,7 +208,7 @@ class HeadLoss:
         }
         shared = self._shared | {name: Shared(array) for name, array in whole.items()}
         grads = {alias: self._results[name] for name, alias in _HEAD_GRADIENTS.items() if name in self._results}
-        sums = {name: grad.open() for name, grad in grads.items() if isinstance(grad, GradientSum)}
+        sums = {name: grad.open() for name, grad in grads.items() if isinstance(grad, DenseSum)}
         rows = len(whole["labels"])
         parts = Spans(self._backend, self._classes, 4 * max(rows, 16) * self._width)
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Cancelled, Conflict, DeadlineExceeded, InvalidArgument, LossdError
-from lossd.server.parameters.locks import RWLock, holding
+from lossd.server.parameters.locks import RWLock, holding, holding_now
 from lossd.server.parameters.parameter import Name
 from lossd.server.parameters.store import Store
+from lossd.server.scheduling.eager import start_now
 from lossd.server.telemetry.failures import as_failure
 
 from .barrier import Barrier
@@ -33,7 +34,7 @@ class _Collective:
         self.barrier: Barrier[asyncio.Future[None]] = Barrier(world_size)  # a call's future ends its wait
         self.terms: dict[int, Terms] = {}  # of the ranks that wait, or with which it began
         self.writers: set[tuple[int, ...]] = set()  # each rank that came, with those of its tickets
-        self.work: asyncio.Task[None] | None = None
+        self.work: asyncio.Future[None] | None = None
         self.outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()  # a result or a LossdError
 
     def has_failed(self) -> bool:
@@ -41,7 +42,9 @@ class _Collective:
 
     def agrees(self, terms: Terms) -> bool:
         others = next(iter(self.terms.values()), terms)
-        return len(terms) == len(others) and all(one.agrees(other) for one, other in zip(terms, others, strict=True))
+        return others is terms or (
+            len(terms) == len(others) and all(one.agrees(other) for one, other in zip(terms, others, strict=True))
+        )
 
     async def result(self) -> Any:
         if isinstance(outcome := await asyncio.shield(self.outcome), LossdError):
@@ -53,8 +56,9 @@ class Request:
     """One rank's tickets, and the collective that they lead to. `variant` tells apart those of one kind."""
 
     def __init__(self, store: Store, kind: str, tickets: Sequence[pb.Ticket], variant: Hashable = None) -> None:
-        self.kind, self.tickets = kind, tickets
-        self.parameters = parameters = [store.find(Name.of(ticket.parameter)) for ticket in tickets]
+        self.kind, self.tickets = kind, (tickets := tickets[:])
+        names: list[Any] = [((name := ticket.parameter).run, name.name) for ticket in tickets]
+        self.parameters = parameters = [store.own.get(name) or store.find(Name(*name)) for name in names]
         if len(set(parameters)) < len(parameters) or len({(each.rank, each.world_size) for each in tickets}) != 1:
             raise InvalidArgument(f"{kind} needs one or more different parameters, all with one rank and world_size.")
         first, lead = tickets[0], parameters[0]
@@ -94,7 +98,7 @@ class Request:
 class Collectives:
     def __init__(self) -> None:
         self._waiting: dict[asyncio.Future[None], tuple[_Collective, Request, Work]] = {}  # by call
-        self._working: set[asyncio.Task[None]] = set()
+        self._working: set[asyncio.Future[None]] = set()
 
     async def meet(self, request: Request, terms: Terms, patience: float, work: Work) -> Any:
         """The result of one rank's `work`."""
@@ -143,6 +147,8 @@ class Collectives:
         self._waiting[call] = collective, request, work
         self._start_or_stop(collective, request, work)
         try:
+            if collective.has_begun:
+                return
             ends = [collective.outcome, call]
             await asyncio.wait(ends, timeout=patience if patience > 0 else None, return_when=asyncio.FIRST_COMPLETED)
             if call.done():
@@ -165,9 +171,10 @@ class Collectives:
             return
         is_full = collective.barrier.is_full(request.joined())
         if is_full and not collective.work:
-            collective.work = asyncio.create_task(_work(collective, request, work))
-            self._working.add(collective.work)
-            collective.work.add_done_callback(self._working.discard)
+            collective.work = start_now(_work(collective, request, work))
+            if not collective.work.done():
+                self._working.add(collective.work)
+                collective.work.add_done_callback(self._working.discard)
         elif collective.work and not is_full:
             collective.work.cancel()
             collective.work = None
@@ -176,7 +183,8 @@ class Collectives:
 async def _work(collective: _Collective, request: Request, work: Work) -> None:
     """A task of its own, which once it has begun goes on if its callers leave."""
     terms = [collective.terms[rank] for rank in collective.barrier.waiting()]
-    with await holding(exclusive=[*work.locks(terms), *[each.grad_lock for each in request.parameters]]):
+    locks = [*work.locks(terms), *[each.grad_lock for each in request.parameters]]
+    with holding_now(shared=(), exclusive=locks) or await holding(exclusive=locks):
         if collective.outcome.done():
             return
         collective.has_begun = True

@@ -1,77 +1,91 @@
 """What happens to parameters once all ranks have come: measuring their gradients, and ending their round."""
 
-import asyncio
 import contextlib
+import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from lossd.protos.tensors import Array
-from lossd.server.kernels import Backend, DeviceArray
+from lossd.server.kernels import Backend, DeviceArray, Launch
+from lossd.server.ops.core.stages import grouped
 from lossd.server.parameters.locks import RWLock
-from lossd.server.parameters.parameter import Gradient, Name, Parameter
+from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.reservations import Reservation
-from lossd.server.parameters.revisions import NO_STATE
-from lossd.server.parameters.storage import Storage, set_to, sweep
+from lossd.server.parameters.revisions import NO_STATE, new_revision
+from lossd.server.parameters.storage import Storage, chunks
 from lossd.server.parameters.store import Store, lock_current
+from lossd.server.scheduling.task import Stage
 
+from .merging import merge
 from .optimizers import Rule, Scaling
-from .updates import ParameterUpdate, apply
+from .updates import ParameterUpdate, Pieces, apply, run, set_to_zero
 
 
-def _squared_norm(backend: Backend, options: None, **arrays: Any) -> None:
-    backend.squared_norm(**arrays)
+def _parts(backend: Backend, parameter: Parameter) -> list[DeviceArray]:
+    """The elements of a merged gradient that need not be zero, as matrices of one row."""
+    gradient = parameter.gradient
+    if gradient and gradient.is_dense:
+        flat = gradient.dense.reshape(1, -1)
+    elif gradient and (sums := gradient.merged_rows()):
+        flat = sums.values[: sums.count].reshape(1, -1)
+    else:
+        return []
+    return [flat[:, part] for part in chunks(flat, backend.slice_bytes)]
 
 
-def _largest_magnitude(
-    backend: Backend, options: None, source: DeviceArray, out: DeviceArray, rows: DeviceArray | None = None
+def _squared_norms(backend: Backend, options: None, parts: list[tuple[int, DeviceArray]], out: DeviceArray) -> None:
+    for place, (_, part) in enumerate(parts):
+        backend.squared_norm(source=part, out=out[place : place + 1])
+
+
+def _largest_magnitudes(
+    backend: Backend, options: None, parts: list[tuple[int, DeviceArray]], out: DeviceArray
 ) -> None:
-    out[...] = abs(source if rows is None else source[rows]).max()
+    for place, (_, part) in enumerate(parts):
+        out[place : place + 1] = abs(part).max()
 
 
-def _scale(backend: Backend, scaling: Scaling, array: DeviceArray, rows: DeviceArray | None = None) -> None:
-    (factor, low, high), part, where = scaling, ... if rows is None else rows, backend.xp.where
-    array[part] *= factor
+def _scale(backend: Backend, scaling: Scaling, array: DeviceArray) -> None:
+    (factor, low, high), where = scaling, backend.xp.where
+    array *= factor
     if (low, high) != (-math.inf, math.inf):
-        scaled = array[part]
-        array[part] = where(scaled < low, low, where(scaled > high, high, scaled))
-
-
-def _with_gradient(parameter: Parameter) -> Gradient | None:
-    return parameter.gradient if parameter.has_gradient else None
+        array[...] = where(array < low, low, where(array > high, high, array))
 
 
 async def measure(store: Store, parameters: Sequence[Parameter], *, maximum: bool) -> list[float]:
     """The squared norm of each gradient's mean over the ranks, or its largest magnitude."""
-    sizes, kernel = [], _largest_magnitude if maximum else _squared_norm
-    for parameter in parameters:
-        parameter.check_whole()
-        parts: list[Array] = []
-        if gradient := _with_gradient(parameter):
-            rows = await asyncio.to_thread(gradient.rows)
-            await store.storage.run(sweep(store.storage.backend, kernel, None, {"source": gradient.array}, rows, parts))
-        if maximum:
-            sizes.append(float(np.max(parts, initial=0)) / parameter.divisor)
-        else:
-            sizes.append(sum(part.item() for part in parts) / parameter.divisor**2)
+    await merge(store, parameters)
+    backend, kernel = store.storage.backend, _largest_magnitudes if maximum else _squared_norms
+    parts = [(number, part) for number, each in enumerate(parameters) for part in _parts(backend, each)]
+    groups, cost = grouped(backend, parts, [part.nbytes for _, part in parts])
+    outs = [np.empty(len(group)) for group in groups]
+
+    def launch(index: int) -> Launch:
+        return Launch(
+            functools.partial(kernel, parts=groups[index]), None, {}, {"out": outs[index]}, {}, 0, joins=False
+        )
+
+    await store.storage.run(Stage(len(groups), cost, launch))
+    sizes = np.zeros(len(parameters))
+    for group, out in zip(groups, outs, strict=True):
+        with np.errstate(all="ignore"):
+            (np.maximum if maximum else np.add).at(sizes, [number for number, _ in group], out)
     for parameter in parameters:
         parameter.round.is_synced = True
-    return sizes
+    return [size / each.divisor ** (1 if maximum else 2) for size, each in zip(sizes.tolist(), parameters, strict=True)]
 
 
 async def scale(store: Store, parameters: Sequence[Parameter], scalings: Sequence[Scaling]) -> None:
     """Multiply and clamp their gradients, which may then be added to and measured again."""
-    for parameter in parameters:
-        parameter.check_whole()
-    for parameter in parameters:
-        parameter.round.is_void = True  # until all are scaled
+    await merge(store, parameters)
+    backend, pieces = store.storage.backend, Pieces()
     for parameter, (factor, low, high) in zip(parameters, scalings, strict=True):
+        parameter.round.is_void = True  # until all are scaled
         of_sum = Scaling(factor, low * parameter.divisor, high * parameter.divisor)
-        if of_sum != Scaling(1) and (gradient := _with_gradient(parameter)):
-            arrays = {"array": gradient.array}
-            await store.storage.run(sweep(store.storage.backend, _scale, of_sum, arrays, gradient.rows()))
+        for part in _parts(backend, parameter) if of_sum != Scaling(1) else ():
+            pieces.add(functools.partial(_scale, backend, of_sum, part), part.nbytes)
+    await run(store.storage, pieces)
     for parameter in parameters:
         parameter.round.is_void = parameter.round.is_synced = False
         parameter.round.scalings += 1
@@ -79,11 +93,12 @@ async def scale(store: Store, parameters: Sequence[Parameter], scalings: Sequenc
 
 async def end_round(storage: Storage, parameters: Sequence[Parameter]) -> None:
     """Drops whatever gradient they have."""
+    pieces = Pieces()
     for parameter in parameters:
-        if gradient := _with_gradient(parameter):
+        if parameter.gradient and parameter.gradient.is_dense:
             parameter.round.is_void = True  # until the gradient is zero
-            await storage.run(sweep(storage.backend, set_to, 0, {"array": gradient.array}, gradient.rows()))
-            parameter.gradient = Gradient(gradient.array)
+            set_to_zero(storage.backend, parameter.gradient.dense, pieces)
+    await run(storage, pieces)
     for parameter in parameters:
         parameter.start_next_round()
 
@@ -92,20 +107,19 @@ async def reserve_state(store: Store, names: Sequence[Name], rules: Sequence[Rul
     """Set memory aside for the state that these rules will need, in place of any that was set aside before."""
     with contextlib.ExitStack() as locks:
         parameters = await lock_current(lambda: list(map(store.find, names)), locks, exclusive=True)
-        states = {}
+        needs = {}
         for parameter, rule in zip(parameters, rules, strict=True):
             parameter.check_trainable()
-            states[parameter] = max(list(parameter.state), rule.state_names(), key=len)
-        with _memory_for(store, states):
+            needs[parameter] = max(parameter.needed_bytes(), parameter.needed_bytes(rule.state_names, rule.algorithm))
+        with _memory_for(store, needs):
             for parameter, rule in zip(parameters, rules, strict=True):
-                parameter.initial_state = rule.step(1, 1).initial
+                parameter.initial_state = rule.initial
 
 
 @contextlib.contextmanager
-def _memory_for(store: Store, states: Mapping[Parameter, Collection[str]]) -> Iterator[None]:
-    """Sets aside what the parameters lack to hold such state. Unless the block fails, each then has just that."""
+def _memory_for(store: Store, needs: Mapping[Parameter, int]) -> Iterator[None]:
+    """Sets aside what the parameters lack of these bytes. Unless the block fails, each then has just those."""
     with Reservation(store.budget) as memory:
-        needs = {parameter: parameter.needed_bytes(state) for parameter, state in states.items()}
         lacking = sum(max(0, nbytes - parameter.memory.nbytes) for parameter, nbytes in needs.items())
         memory.grow_to(lacking, "the optimizer's state")
         yield
@@ -124,28 +138,32 @@ def step_locks(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> list[R
 def _changes_every_row(parameter: Parameter, rule: Rule) -> bool:
     if not parameter.gradient or not (parameter.has_gradient or rule.zero_if_missing):
         return rule.restart
-    return rule.restart or not rule.step(1, 1).is_local or parameter.gradient.is_dense
+    return rule.restart or not rule.is_local or parameter.gradient.is_dense
 
 
-async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:
-    """All that can be refused is refused, and all memory is found, before any parameter changes."""
-    for parameter in parameters:
-        parameter.check_whole()
-    ruled = dict(zip(parameters, rules, strict=True))
-    updates = [
-        ParameterUpdate(each, each.gradient, rule)
-        for each, rule in ruled.items()
-        if each.gradient and (each.has_gradient or rule.zero_if_missing)
-    ]
-    with _memory_for(store, {update.parameter: update.state_names for update in updates}):
+async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> int:
+    """All that can be refused is refused, and all memory is found, before any parameter changes.
+
+    Returns the number of rows that had a gradient from lookups.
+    """
+    await merge(store, parameters)
+    updates, needs, clearing, updating = [], {}, Pieces(), Pieces()
+    for parameter, rule in zip(parameters, rules, strict=True):
+        if (gradient := parameter.gradient) and (gradient.openings or rule.zero_if_missing):
+            updates.append(update := ParameterUpdate(parameter, gradient, rule))
+            if (needed := parameter.needed_bytes(update.state_names, rule.algorithm)) != parameter.memory.nbytes:
+                needs[parameter] = needed
+    with _memory_for(store, needs) if needs else contextlib.nullcontext():
         for update in updates:
-            await update.prepare(store.storage)
-        await apply(store, updates)
-        for parameter, rule in ruled.items():
+            await update.prepare(store.storage, clearing, updating)
+        await apply(store, updates, clearing, updating)
+        for parameter, rule in zip(parameters, rules, strict=True):
             if rule.restart:
                 parameter.state, parameter.algorithm, parameter.steps = {}, "", 0
                 parameter.state_history.change(NO_STATE)
-                parameter.memory.shrink_to(parameter.needed_bytes(rule.state_names()))
-        for update in updates:
-            update.record(store.epochs[-1])
+                parameter.memory.shrink_to(parameter.needed_bytes(rule.state_names, rule.algorithm))
+        revision = new_revision() // 2  # and those after it, since drawing one takes a system call
+        for number, update in enumerate(updates):
+            update.record(store.epochs[-1], revision + 2 * number)
     await end_round(store.storage, parameters)
+    return sum([len(update.rows) for update in updates])

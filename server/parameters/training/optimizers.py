@@ -1,7 +1,9 @@
-"""The five optimizers: PyTorch's options and formulas, as coefficients for one kernel."""
+"""The optimizers: PyTorch's options and formulas, as coefficients for one kernel."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lossd.protos import parameters_pb2 as messages
@@ -16,6 +18,7 @@ class Step(NamedTuple):
     state: dict[str, str]  # the kernel's name for each array, and PyTorch's
     is_local: bool  # whether rows without a gradient stay as they are
     initial: float = 0.0  # of a new array of state
+    is_by_row: bool = False  # whether its state has one number for each row
 
 
 def _sgd(options: Attributes, step: int) -> Step:
@@ -62,6 +65,11 @@ def _adagrad(options: Attributes, step: int) -> Step:
     return Step(update, {"second": "sum"}, is_local=not decay, initial=options["initial_accumulator_value"])
 
 
+def _rowwise_adagrad(options: Attributes, step: int) -> Step:
+    update = Update(options["lr"], shrink=1 - options["lr"] * options["weight_decay"], eps=options["eps"])
+    return Step(update, {"second": "sum"}, is_local=True, is_by_row=True)
+
+
 _BETA = number("a number from 0 to below 1", lambda beta: 0 <= beta < 1)
 
 
@@ -79,6 +87,7 @@ _ALGORITHMS: dict[str, tuple[Callable[[Attributes, int], Step], tuple[Attribute,
     "adamw": (_adam, _options(**_ADAM, weight_decay=0.01, amsgrad=False)),
     "adagrad": (_adagrad, _options(lr=0.01, lr_decay=0, weight_decay=0, initial_accumulator_value=0, eps=1e-10)),
     "sparseadam": (_sparse_adam, _options(**_ADAM)),
+    "rowwiseadagrad": (_rowwise_adagrad, _options(lr=0.01, weight_decay=0, eps=1e-8)),
 }
 
 
@@ -103,15 +112,21 @@ def check_state_names(algorithm: str, names: Collection[str]) -> None:
         raise InvalidArgument(f"the state of {algorithm} has the arrays {expected}; got {quoted(list(names))}.")
 
 
-class Rule(NamedTuple):
+@dataclass(frozen=True)
+class Rule:
     algorithm: str
     options: Attributes
     scale: float
     restart: bool
     zero_if_missing: bool
+    _last: dict[tuple[int, int, float], Step] = field(default_factory=dict, compare=False)  # which most tables share
+
+    @staticmethod
+    def of(message: messages.Rule) -> "Rule":
+        return _decoded(message.SerializeToString(deterministic=True))
 
     @classmethod
-    def of(cls, message: messages.Rule) -> "Rule":
+    def checked(cls, message: messages.Rule) -> "Rule":
         algorithm = checked_algorithm(message.algorithm)
         problems: list[str] = []
         options = check_attributes(_ALGORITHMS[algorithm][1], decode_attributes(message.options), problems)
@@ -124,19 +139,39 @@ class Rule(NamedTuple):
             raise InvalidArgument(f"{algorithm}: " + "\n".join(problems))
         return cls(algorithm, options, scale, message.restart, message.zero_if_missing)
 
-    def step(self, number: int, divisor: int) -> Step:
+    def step(self, number: int, divisor: int, floor: float = 0.0) -> Step:
         """Steps count from 1. The gradient is a sum over the ranks, of which the step takes the mean."""
-        step = _ALGORITHMS[self.algorithm][0](self.options, number)
-        scale = (-self.scale if self.options["maximize"] else self.scale) / divisor
-        return step._replace(update=step.update._replace(scale=scale))
+        if not (step := self._last.get(key := (number, divisor, floor))):
+            step = _ALGORITHMS[self.algorithm][0](self.options, number)
+            scale = (-self.scale if self.options["maximize"] else self.scale) / divisor
+            self._last.clear()
+            self._last[key] = step = step._replace(update=step.update._replace(scale=scale, second_floor=floor))
+        return step
 
-    def state_names(self) -> list[str]:
-        return list(self.step(1, 1).state.values())
+    @functools.cached_property
+    def state_names(self) -> dict[str, None]:
+        return dict.fromkeys(self.step(1, 1).state.values())
+
+    @functools.cached_property
+    def is_local(self) -> bool:
+        return self.step(1, 1).is_local
+
+    @functools.cached_property
+    def initial(self) -> float:
+        return self.step(1, 1).initial
 
     def agrees(self, other: "Rule") -> bool:
         """Ranks may round their gradients' norm differently, and so their scale."""
-        mine, theirs = (each._replace(scale=0, zero_if_missing=False) for each in (self, other))
+        if self is other:
+            return True
+        mine, theirs = ((each.algorithm, each.options, each.restart) for each in (self, other))
         return mine == theirs and _is_same_factor(self.scale, other.scale)
+
+
+@functools.lru_cache(maxsize=64)
+def _decoded(encoded: bytes) -> Rule:
+    """Most parameters of a step have one rule."""
+    return Rule.checked(messages.Rule.FromString(encoded))
 
 
 class Scaling(NamedTuple):

@@ -1,7 +1,8 @@
 """The calls that make up a round of training, but for those that add to gradients."""
 
 import itertools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
@@ -15,8 +16,9 @@ from .optimizers import Rule, Scaling
 
 
 class Rounds:
-    def __init__(self, store: Store) -> None:
-        self._store, self._collectives = store, Collectives()
+    def __init__(self, store: Store, on_step: Callable[[float, int], None]) -> None:
+        """`on_step` hears of each update's seconds, and of the rows that had a gradient from lookups."""
+        self._store, self._on_step, self._collectives = store, on_step, Collectives()
 
     async def reserve(self, message: messages.ReserveRequest) -> messages.ReserveResponse:
         if len(message.rules) != len(message.parameters):
@@ -53,19 +55,22 @@ class Rounds:
             raise InvalidArgument(f"there are {len(rules)} rules for {len(message.tickets)} tickets.")
         request = Request(self._store, "Step", message.tickets)
 
-        async def decide(terms: list[Terms]) -> list[messages.ParameterInfo]:
+        async def decide(terms: list[Terms]) -> messages.StepResponse:
             if rules:
-                await gradients.step(self._store, request.parameters, _merged(terms))
+                started, rows = time.monotonic(), await gradients.step(self._store, request.parameters, _merged(terms))
+                self._on_step(time.monotonic() - started, rows)
             else:
                 await gradients.end_round(self._store.storage, request.parameters)
-            return [parameter.describe() for parameter in request.parameters]
+            return messages.StepResponse(parameters=[parameter.description() for parameter in request.parameters])
 
         work = Work(decide, lambda terms: gradients.step_locks(request.parameters, _merged(terms)) if rules else [])
-        return messages.StepResponse(parameters=await self._collectives.meet(request, rules, message.patience, work))
+        response: messages.StepResponse = await self._collectives.meet(request, rules, message.patience, work)
+        return response
 
     async def settle(self, message: messages.SettleRequest) -> messages.SettleResponse:
         request = Request(self._store, "Step", message.tickets)
-        return messages.SettleResponse(parameters=await self._collectives.settle(request))
+        response = await self._collectives.settle(request)
+        return messages.SettleResponse(parameters=response and response.parameters)
 
     async def join(self, message: messages.JoinRequest) -> messages.JoinResponse:
         counted = self._with_rejoins("Join", message)
@@ -106,4 +111,4 @@ def _merged(by_rank: Sequence[Sequence[Rule]]) -> Sequence[Rule]:
     if len(by_rank) == 1:
         return by_rank[0]
     by_parameter = zip(*by_rank, strict=True)
-    return [rules[0]._replace(zero_if_missing=any(each.zero_if_missing for each in rules)) for rules in by_parameter]
+    return [next((each for each in rules if each.zero_if_missing), rules[0]) for rules in by_parameter]

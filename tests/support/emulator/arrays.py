@@ -147,4 +147,14 @@ FUNCTIONS = dict(_offered(np, declaration) for declaration in _FUNCTIONS)
 FUNCTIONS["lib"] = SimpleNamespace(
     stride_tricks=SimpleNamespace(**dict([_offered(np.lib.stride_tricks, "as_strided(x, shape=None, strides=None)")]))
 )
+
+
+def _asarray(a):
+    device.catch_up()
+    array = ndarray(a.shape, a.dtype)
+    array._host[...] = a
+    return array
+
+
+FUNCTIONS["asarray"] = _asarray
 FUNCTIONS["empty"] = lambda shape, dtype=float: ndarray(shape, dtype)  # poisoned

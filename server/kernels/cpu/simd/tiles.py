@@ -88,14 +88,14 @@ class View(NamedTuple):
 
 
 @inlined
-def _address_of(array: NDArray[Any]) -> Any:
+def address_of(array: NDArray[Any]) -> Any:
     return np.int64(array.ctypes.data) if array.size else 0
 
 
 @inlined
 def elements_of(array: NDArray[Any]) -> Pointer:
     """Null for an array without elements, which stands for one that was left out."""
-    return pointer_to(_address_of(array), array)
+    return pointer_to(address_of(array), array)
 
 
 @inlined
@@ -103,7 +103,7 @@ def view_of(operand: Operand) -> View:
     data, stored_as = operand
     size = data.shape[3]
     outer, classes, inner, _ = data.strides
-    return View(_address_of(data), stored_as, size, outer // size, classes // size, inner // size)
+    return View(address_of(data), stored_as, size, outer // size, classes // size, inner // size)
 
 
 class Group(NamedTuple):
@@ -142,15 +142,13 @@ def group_at(outer: int, inner: int, shape: tuple[int, int, int], wide: bool) ->
 def flat_view_of(operand: Operand) -> View:
     """A contiguous operand, in which `run_at` finds any run of elements."""
     data, stored_as = operand
-    return View(_address_of(data), stored_as, data.shape[3], 1, 1, 0)
+    return View(address_of(data), stored_as, data.shape[3], 1, 1, 0)
 
 
 @inlined
 def real_view_of(array: NDArray[Any]) -> View:
     """The flat view of a contiguous array of float32 or float64."""
-    return View(
-        _address_of(array), formats.FLOAT64 if array.itemsize == 8 else formats.FLOAT32, array.itemsize, 1, 1, 0
-    )
+    return View(address_of(array), formats.FLOAT64 if array.itemsize == 8 else formats.FLOAT32, array.itemsize, 1, 1, 0)
 
 
 @inlined

@@ -1,0 +1,46 @@
+"""How the features of `embedding_bags` lie in its flat inputs, and the quick check that both sides make of those."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from .tensors import Array
+
+MODES = "sum", "mean", "max"
+
+
+class Spans:
+    """Where each feature's ids and offsets start. A feature without offsets has bags of one size."""
+
+    def __init__(
+        self, bags: Sequence[int], ids: Sequence[int], has_offsets: Sequence[int], heights: Sequence[int]
+    ) -> None:
+        self.bags, self.ids, self.has_offsets = bags, ids, has_offsets
+        *self.first_ids, self.all_ids = itertools.accumulate(ids, initial=0)
+        offsets = [count if has else 0 for count, has in zip(bags, has_offsets, strict=True)]
+        *self.first_offsets, self.all_offsets = itertools.accumulate(offsets, initial=0)
+        self._id_starts = np.array(list(itertools.compress(self.first_ids, ids)), np.int64)
+        self._heights = np.array(list(itertools.compress(heights, ids)), np.uint64)
+        self._offset_starts = np.array(list(itertools.compress(self.first_offsets, offsets)), np.int64)
+        self._lengths = np.array(list(itertools.compress(ids, offsets)), np.int64)
+
+    def ids_of(self, feature: int) -> slice:
+        return slice(self.first_ids[feature], self.first_ids[feature] + self.ids[feature])
+
+    def offsets_of(self, feature: int) -> slice:
+        return slice(self.first_offsets[feature], self.first_offsets[feature] + self.bags[feature])
+
+    def admit(self, ids: Array, offsets: Array) -> bool:
+        """Whether all of these int64 ids are in their tables, and each feature's offsets rise from 0 within its ids."""
+        if self.all_ids:
+            highest = np.maximum.reduceat(ids[: self.all_ids].view(np.uint64), self._id_starts)
+            if np.count_nonzero(highest >= self._heights):
+                return False
+        if not self.all_offsets:
+            return True
+        offsets, starts = offsets[: self.all_offsets], self._offset_starts
+        drops = offsets[1:] < offsets[:-1]
+        drops[starts[1:] - 1] = False
+        overruns = np.maximum.reduceat(offsets, starts) > self._lengths
+        return not (np.count_nonzero(drops) or np.count_nonzero(offsets[starts]) or np.count_nonzero(overruns))
