@@ -25,15 +25,15 @@ def sessions():
     return torch.stack(items[:-1], dim=1), items[-1]
 
 
-def train(ops, table, make_optimizer):
+def train(table):
     """The losses, and this process's peak memory in bytes."""
     torch.manual_seed(0)
     body = torch.nn.GRU(WIDTH, WIDTH, batch_first=True)
-    optimizer, losses = make_optimizer(list(body.parameters())), []
+    optimizer, losses = torch.optim.Adam([*body.parameters(), table], lr=0.03), []
     for _ in range(STEPS):
         history, following = sessions()
-        states, _ = body(ops.embedding(history, table))
-        loss = ops.linear_cross_entropy(states[:, -1], table, following)
+        states, _ = body(F.embedding(history, table))
+        loss = F.linear_cross_entropy(states[:, -1], table, following)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -44,7 +44,7 @@ def train(ops, table, make_optimizer):
 def train_remotely():
     with connect(run="next-item") as client:
         table = remote.Parameter("items", START, exists="replace", client=client)
-        results = train(remote, table, lambda body: remote.Optimizer(torch.optim.Adam(body, lr=0.03), [table]))
+        results = train(table)
         print(f"the server holds {table.handle.nbytes / 1e6:.0f} MB: the table, its gradient and Adam's state")
         table.delete()
     return results
@@ -54,7 +54,7 @@ def train_locally():
     with connect(run="next-item") as client:  # only to start from the same values
         table = torch.from_numpy(client.get(client.put("items", START, exists="replace"))).requires_grad_()
         client.delete("items")
-    return train(F, table, lambda body: torch.optim.Adam([*body, table], lr=0.03))
+    return train(table)
 
 
 if __name__ == "__main__":

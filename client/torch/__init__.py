@@ -14,8 +14,11 @@ from ._embeddings import embedding, embedding_bag, one_hot
 from ._losses import cross_entropy, linear_cross_entropy, log_softmax, nll_loss
 from ._modules import CrossEntropyLoss, NLLLoss
 from ._ops import call
-from ._optimizer import Optimizer
-from ._parameters import Parameter
+from ._resident import edits as _edits  # noqa: F401  # which registers functions
+from ._resident.join import joinable
+from ._resident.offload import offload
+from ._resident.optimizer import Optimizer
+from ._resident.parameter import Parameter
 
 __all__ = [
     "CrossEntropyLoss",
@@ -27,9 +30,11 @@ __all__ = [
     "default_client",
     "embedding",
     "embedding_bag",
+    "joinable",
     "linear_cross_entropy",
     "log_softmax",
     "nll_loss",
+    "offload",
     "one_hot",
 ]
 

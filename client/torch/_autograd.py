@@ -1,8 +1,8 @@
 """The one autograd function, and the `Rule` that tells it what to ask of the service in each direction."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, NoReturn, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,16 +11,13 @@ from lossd.client._client import Client
 from lossd.protos.errors import Conflict, InvalidArgument, quoted
 
 from ._clients import default_client
-from ._parameters import Parameter
+from ._compile import eager
+from ._internals import gets_gradient
+from ._resident.parameter import Parameter
+from ._resident.view import View
 from ._tensors import Like, to_gradient, to_tensor
 
 Tensors: TypeAlias = Mapping[str, Tensor]
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def eager(function: Function) -> Function:
-    """`torch.compile` breaks its graph here, and does not trace into the SDK."""
-    return cast(Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 @dataclass(eq=False)
@@ -40,7 +37,7 @@ class Rule:
     def apply(self, inputs: Mapping[str, Any], saved: Tensors | None = None, dtype: torch.dtype | None = None) -> Any:
         """The output, as `dtype` if that is given. With further `outputs`, a tuple of it and those.
 
-        `inputs` are tensors and Parameters. The backward pass gets `saved`, which by default are the tensors.
+        The backward pass gets `saved`, which by default are the inputs that are not resident.
         """
         for name in self.outputs:
             if str(name) in ("output", "loss") or str(name).startswith("grad"):
@@ -50,23 +47,26 @@ class Rule:
         self._steps: list[tuple[Parameter, int]] = []
         tensors, client, is_recorded = {}, self.given_client, torch.is_grad_enabled()
         for name, each in inputs.items():
-            if isinstance(each, Parameter):
-                if each.settle and each.settle():
+            if isinstance(each, View):
+                parameter = each.parameter
+                if each.rows is not None:
+                    each.refuse(self.op)
+                if parameter.catch_up():
                     raise Conflict(
                         f"{self.op}: the step that raised was taken on the server, and the local parameters have only "
                         "now followed. Run this forward pass again."
                     )
-                client, self.attributes[name] = client or each.client, each.handle
-                self._steps.append((each, each.handle.steps))
+                client, self.attributes[name] = client or parameter.client, parameter.handle
+                self._steps.append((parameter, parameter.handle.steps))
                 if is_recorded and each.requires_grad:
-                    self.trained[name] = each
+                    self.trained[name] = parameter
             else:
                 tensors[name] = each
                 if is_recorded and each.requires_grad:
                     self.wanted[name] = Like(each.shape, each.dtype, each.device)
-        self.client, token = client or default_client(), self._token() if self.trained else None
+        self.client = client or default_client()
         saved = tensors if saved is None else saved
-        _, output, *further = _Remote.apply(self, tensors, saved, token, *tensors.values())  # type: ignore[no-untyped-call]
+        _, output, *further = _Remote.apply(self, tensors, saved, *self.trained.values(), *tensors.values())  # type: ignore[no-untyped-call]
         if dtype and dtype != output.dtype:
             output = output.to(dtype)
         return (output, *further) if further else output
@@ -88,31 +88,16 @@ class Rule:
         arrays = self.client.backward(self.op, upstream, gradients=names, **self._backward_arguments(saved))
         return {name: to_gradient(arrays[name], self.wanted[name]) for name in names}
 
-    def begin_backward(self, upstream: Tensor, saved: Tensors) -> Tensor | None:
-        """Returns the token's gradient."""
+    def accumulate(self, upstream: Tensor, saved: Tensors, reached: Sequence[bool]) -> list[Tensor | None]:
+        """Add to the gradients of those `trained` that this backward pass is for. Autograd gets a zero for each."""
         for parameter, steps in self._steps:
             if parameter.handle.steps != steps:
                 raise Conflict(f"{self.op}: the parameter {parameter.name!r} was stepped between forward and backward.")
-        if not self.trained:
-            return None
-        self._due = upstream, saved  # for `_accumulate`, which runs only if the token is to get a gradient
-        return torch.empty(0, device="cpu")
-
-    def _token(self) -> Tensor:
-        """A leaf that stands for the remote inputs. They get a gradient when it does, so not from `autograd.grad`."""
-        token = torch.empty(0, device="cpu", requires_grad=True)
-        token.register_hook(self._accumulate)  # type: ignore[no-untyped-call]
-        return token
-
-    @eager
-    def _accumulate(self, of_token: Tensor) -> None:
-        upstream, saved = self._due
-        del self._due
-        for parameter in self.trained.values():
-            if parameter.reopen:
-                parameter.reopen()
-            parameter.has_gradient = True
-        self.client.accumulate(self.op, upstream, gradients=self.trained, **self._backward_arguments(saved))
+        due = {name: each for (name, each), is_due in zip(self.trained.items(), reached, strict=True) if is_due}
+        if names := [name for name, parameter in due.items() if parameter.open_gradient(upstream.device)]:
+            self.client.accumulate(self.op, upstream, gradients=names, **self._backward_arguments(saved))
+        is_sparse = bool(self.attributes.get("sparse"))  # as DDP then expects
+        return [each.zero_for_autograd(is_sparse) if name in due else None for name, each in self.trained.items()]
 
     def _backward_arguments(self, saved: Tensors) -> dict[str, Any]:
         inputs = {name: tensor for name, tensor in saved.items() if not name.startswith("grad_")}
@@ -129,8 +114,8 @@ class _Remote(torch.autograd.Function):
     """Its first result is an empty anchor, by which `backward` finds its place in the graph without an input."""
 
     @staticmethod
-    def forward(ctx: Any, rule: Rule, inputs: Tensors, saved: Tensors, *tracked: Tensor | None) -> tuple[Tensor, ...]:
-        """`tracked` are the token and the inputs again, as autograd looks into no mapping."""
+    def forward(ctx: Any, rule: Rule, inputs: Tensors, saved: Tensors, *tracked: Tensor) -> tuple[Tensor, ...]:
+        """`tracked` are the trained parameters and the inputs again, as autograd looks into no mapping."""
         results, saved = rule.forward(inputs, saved)
         output, further = results["output"], [results[name] for name in rule.outputs]
         anchor = output.new_empty(0)
@@ -144,7 +129,8 @@ class _Remote(torch.autograd.Function):
     def backward(ctx: Any, *upstreams: Tensor) -> tuple[Tensor | None, ...]:
         rule, (anchor, *tensors), upstream = ctx.rule, ctx.saved_tensors, upstreams[1]
         saved = dict(zip(ctx.saved_names, tensors, strict=True))
-        of_token = rule.begin_backward(upstream, saved)
+        reached = [gets_gradient(node) for node, _ in ctx.next_functions[: len(rule.trained)]]
+        zeros = rule.accumulate(upstream, saved, reached)
         if not rule.wanted:
             gradients = {}
         elif not torch.is_grad_enabled():
@@ -154,7 +140,7 @@ class _Remote(torch.autograd.Function):
                 name: _Final.apply(rule.op, gradient, anchor, upstream)  # type: ignore[no-untyped-call]
                 for name, gradient in torch.no_grad()(rule.backward)(upstream, saved).items()
             }
-        return None, None, None, of_token, *map(gradients.get, ctx.input_names)
+        return None, None, None, *zeros, *map(gradients.get, ctx.input_names)
 
 
 class _Final(torch.autograd.Function):

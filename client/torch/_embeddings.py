@@ -7,16 +7,19 @@ from torch import Tensor
 
 from lossd.client._client import Client
 
-from ._autograd import Rule, eager
+from ._autograd import Rule
+from ._compile import eager
 from ._internals import renorm_rows
-from ._parameters import Parameter, input_of
+from ._resident.proxy import implements
+from ._resident.view import View
 from ._tensors import tensor_of
 
 
+@implements(torch.nn.functional.embedding)
 @eager
 def embedding(
     input: Tensor,
-    weight: Tensor | Parameter,
+    weight: Tensor,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
@@ -28,14 +31,15 @@ def embedding(
 ) -> Tensor:
     """`torch.nn.functional.embedding` on the service. `max_norm` rescales the rows of `weight` in place."""
     attributes = {"padding_idx": padding_idx, "scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
-    inputs = {"input": tensor_of("input", input, "integer"), "weight": input_of("weight", weight, "float")}
+    inputs = {"input": tensor_of("input", input, "integer"), "weight": tensor_of("weight", weight, "float")}
     return _look_up(Rule("embedding", attributes, client, timeout), inputs, max_norm, norm_type, reads_table=False)
 
 
+@implements(torch.nn.functional.embedding_bag)
 @eager
 def embedding_bag(
     input: Tensor,
-    weight: Tensor | Parameter,
+    weight: Tensor,
     offsets: Tensor | None = None,
     max_norm: float | None = None,
     norm_type: float = 2,
@@ -57,7 +61,7 @@ def embedding_bag(
             per_sample_weights = per_sample_weights.values()
     attributes: dict[str, Any] = {"mode": mode, "include_last_offset": include_last_offset}
     attributes |= {"padding_idx": padding_idx, "scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
-    inputs = {"input": input, "weight": input_of("weight", weight, "float")}
+    inputs = {"input": input, "weight": tensor_of("weight", weight, "float")}
     for name, value, elements in ("offsets", offsets, "integer"), ("per_sample_weights", per_sample_weights, "float"):
         if value is not None:
             inputs[name] = tensor_of(name, value, elements)
@@ -77,17 +81,24 @@ def one_hot(
 
 def _look_up(rule: Rule, inputs: dict[str, Any], max_norm: float | None, norm_type: float, reads_table: bool) -> Tensor:
     """As in PyTorch, a local table may change before the backward pass, unless that pass `reads_table`."""
-    table, saved = inputs["weight"], None
-    rescaled = isinstance(table, Tensor) and _rescale(table, inputs["input"], max_norm, norm_type)
+    table = inputs["weight"]
+    if isinstance(table, View):
+        rule.attributes |= {"max_norm": max_norm, "norm_type": norm_type}
+        return placed(rule.apply(inputs), table)
+    rescaled = _rescale(table, inputs["input"], max_norm, norm_type)
     rule.attributes |= {"max_norm": None if rescaled else max_norm, "norm_type": norm_type}
-    if isinstance(table, Tensor):
-        if not reads_table:
-            table = torch.zeros((), dtype=table.dtype, device="cpu").expand(table.shape)
-        elif rescaled and torch.is_grad_enabled() and any(each.requires_grad for each in inputs.values()):
-            table = table.detach().clone()  # the next lookup rescales it again
-        saved = inputs | {"weight": table}
-    output: Tensor = rule.apply(inputs, saved)
+    if not reads_table:
+        table = torch.zeros((), dtype=table.dtype, device="cpu").expand(table.shape)
+    elif rescaled and torch.is_grad_enabled() and any(each.requires_grad for each in inputs.values()):
+        table = table.detach().clone()  # the next lookup rescales it again
+    output: Tensor = rule.apply(inputs, inputs | {"weight": table})
     return output
+
+
+def placed(rows: Tensor, table: View) -> Tensor:
+    """In the type of a resident table and on its device. While that is the CPU, they stay on the indices' device."""
+    device = table.own("device")
+    return rows.to(rows.device if device.type == "cpu" else device, table.own("dtype"))
 
 
 def _rescale(table: Tensor, indices: Tensor, max_norm: float | None, norm_type: float) -> bool:

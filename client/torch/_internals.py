@@ -1,15 +1,41 @@
 """All that the adapter uses of PyTorch's private names. Check this file against each new release of PyTorch."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, Self
 
 import torch
+import torch._dynamo
 from torch import Tensor
+
+FOREACH: dict[Any, Any] = {  # each function of lists, and what it does to one tensor
+    torch._foreach_clamp_max_: Tensor.clamp_max_,
+    torch._foreach_clamp_min_: Tensor.clamp_min_,
+    torch._foreach_div_: Tensor.div_,
+    torch._foreach_mul_: Tensor.mul_,
+    torch._foreach_norm: torch.linalg.vector_norm,
+    torch._foreach_zero_: Tensor.zero_,
+}
+check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler's
+can_set_data = torch._has_compatible_shallow_copy_type  # which `Module.to` asks, or else it makes a new parameter
+BOOKKEEPING = "_version", "_is_view", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"  # of any tensor
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # a block in which subclasses intercept nothing
+_PLAIN: Any = torch._C.TensorBase
 
 
 def graph_is_retained() -> bool:
     """Whether the backward pass that is running leaves saved tensors for another one."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def gets_gradient(node: torch.autograd.graph.Node) -> bool:
+    """Whether the backward pass that is running will reach a leaf's node. One with `inputs=` may not."""
+    return bool(torch._C._will_engine_execute_node(node))
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def version(tensor: Tensor) -> int:
@@ -27,13 +53,27 @@ def implicit_softmax_dim(function: str, ndim: int, stacklevel: int) -> int:
 
 
 class TensorSubclass(Tensor):
-    """Functions of it return plain tensors, as those of a `torch.nn.Parameter` do."""
+    """`torch.compile` does not trace it, and its `own_` methods reach what it overrides."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def __init_subclass__(cls) -> None:
+        torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
         return Tensor._make_subclass(cls, tensor)
+
+    def own(self, name: str) -> Any:
+        with as_plain_tensors():
+            return getattr(_PLAIN, name).__get__(self)
+
+    def set_own(self, name: str, value: Any) -> None:
+        with as_plain_tensors():
+            getattr(_PLAIN, name).__set__(self, value)
+
+
+def swap_storage(first: Tensor, second: Tensor) -> None:
+    """With their type, device and place in autograd. Unlike `torch.utils.swap_tensors`, it allows weak references."""
+    torch._C._swap_tensor_impl(first, second)
 
 
 class UnscalingOptimizer(torch.optim.Optimizer):
@@ -45,6 +85,10 @@ class UnscalingOptimizer(torch.optim.Optimizer):
 def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
     """Keeps its schedulers from warning that they were stepped first."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> None:
+    inspect.unwrap(type(optimizer).step, stop=lambda step: not hasattr(step, "hooked"))(optimizer)
 
 
 def hooks(

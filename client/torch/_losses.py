@@ -12,10 +12,12 @@ from lossd.client._client import Client
 from lossd.client._headers import names
 from lossd.protos.errors import InvalidArgument
 
-from ._autograd import Rule, Tensors, eager
+from ._autograd import Rule, Tensors
+from ._compile import eager
 from ._internals import implicit_softmax_dim
-from ._parameters import Parameter, input_of
 from ._positions import Positions, class_axis
+from ._resident.proxy import implements
+from ._resident.view import View
 from ._rules import GuessedUpstream, LocalGradient, Pullback, ScaledGradient
 from ._tensors import is_autocast, tensor_of
 
@@ -26,7 +28,7 @@ _LARGE_FLOAT16_BYTES = 16 * 1024**2  # from here on, logits take longer to widen
 def cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | Parameter | None = None,
+    weight: Tensor | None = None,
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
@@ -60,14 +62,15 @@ def cross_entropy(
     return rule.apply(inputs, _all_but_input(inputs), _loss_type(inputs))
 
 
+@implements(torch.nn.functional.linear_cross_entropy)
 @eager
 def linear_cross_entropy(
     input: Tensor,
-    linear_weight: Tensor | Parameter,
+    linear_weight: Tensor,
     target: Tensor,
     *,
-    linear_bias: Tensor | Parameter | None = None,
-    weight: Tensor | Parameter | None = None,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
@@ -87,7 +90,7 @@ def linear_cross_entropy(
     """
     inputs = _inputs("linear_cross_entropy", input, target, denominator, weight=weight, sample_weight=sample_weight)
     head = {"linear_weight": linear_weight, "linear_bias": linear_bias}
-    inputs |= {name: input_of(name, value, "float") for name, value in head.items() if value is not None}
+    inputs |= {name: tensor_of(name, value, "float") for name, value in head.items() if value is not None}
     attributes: dict[str, Any] = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator}
     attributes |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap, "logit_scale": logit_scale}
     call = "linear_cross_entropy", attributes, client, timeout, names(outputs)
@@ -100,7 +103,7 @@ def linear_cross_entropy(
 def nll_loss(
     input: Tensor,
     target: Tensor,
-    weight: Tensor | Parameter | None = None,
+    weight: Tensor | None = None,
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
@@ -122,7 +125,7 @@ def nll_loss(
     reduction = chosen_reduction(size_average, reduce, reduction)
     attributes = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator, "axis": axis}
     call = "nll_loss", attributes, client, timeout, names(outputs)
-    if isinstance(weight, Parameter):  # a local gradient needs the weights at hand
+    if isinstance(weight, View):  # a local gradient needs the weights at hand
         return Rule(*call).apply(inputs, dtype=_loss_type(inputs))
 
     def pullback(results: Tensors) -> Pullback:
@@ -156,17 +159,17 @@ def log_softmax(
 
 def _inputs(op: str, input: Tensor, target: Tensor, denominator: object, **weights: object) -> dict[str, Any]:
     for name, value in (*weights.items(), ("denominator", denominator)):
-        if isinstance(value, (Tensor, Parameter)) and value.requires_grad and torch.is_grad_enabled():
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise InvalidArgument(
                 f"{op}: {name} requires a gradient, but gets none. "
                 "Detach it, or apply it yourself to the losses of reduction='none'."
             )
     inputs = {"input": tensor_of("input", input, "float"), "target": tensor_of("target", target, "integer or float")}
-    return inputs | {name: input_of(name, value, "numeric") for name, value in weights.items() if value is not None}
+    return inputs | {name: tensor_of(name, value, "numeric") for name, value in weights.items() if value is not None}
 
 
 def _all_but_input(inputs: dict[str, Any]) -> Tensors:
-    return {name: each for name, each in inputs.items() if name != "input" and isinstance(each, Tensor)}
+    return {name: each for name, each in inputs.items() if name != "input" and not isinstance(each, View)}
 
 
 def _classes_last(input: Tensor, labels: Tensor, axis: int | None) -> tuple[Tensor, int | None]:
@@ -194,6 +197,6 @@ def _loss_type(inputs: dict[str, Tensor]) -> torch.dtype:
     """PyTorch's type for the loss. The service's is at least float32."""
     dtype = inputs["input"].dtype
     for factor in (inputs["target"], inputs.get("weight")) if inputs["target"].is_floating_point() else ():
-        if isinstance(factor, Tensor):
+        if factor is not None and not isinstance(factor, View):
             dtype = torch.promote_types(dtype, factor.dtype)
     return torch.float32 if dtype.itemsize < 4 and is_autocast(inputs["input"]) else dtype

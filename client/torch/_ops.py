@@ -8,8 +8,8 @@ from lossd.client._calls import Names
 from lossd.client._client import Client
 from lossd.client._headers import names
 
-from ._autograd import Rule, eager
-from ._parameters import Parameter
+from ._autograd import Rule
+from ._compile import eager
 
 
 @eager
@@ -20,6 +20,6 @@ def call(
 
     With `outputs` the result is a tuple: the output, and then those further outputs, which have no gradient.
     """
-    inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor | Parameter)}
+    inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     attributes = {name: value for name, value in arguments.items() if name not in inputs}
     return Rule(op, attributes, client, timeout, names(outputs)).apply(inputs)

@@ -26,6 +26,10 @@ def to_tensor(array: Array, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device)
 
 
+def to_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return to_tensor(np.empty(0, dtype), torch.device("cpu")).dtype
+
+
 def to_gradient(result: Any, like: Like) -> Tensor:
     """One of Backward's results: an array, or the `indices` and `values` of a table's rows."""
     if isinstance(result, np.ndarray):

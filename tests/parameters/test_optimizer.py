@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 
 import pytest
 import torch
@@ -205,8 +204,6 @@ def test_what_cannot_be_copied_says_what_to_do(client):
     model = Model(client)
     with pytest.raises(TypeError, match="Use its state_dict"):
         copy.deepcopy(model.optimizer)
-    with pytest.raises(TypeError, match=r"Client\.save"):
-        pickle.dumps(model.table)
 
 
 def test_taking_over_needs_an_initial_value(client):

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch._lazy.ts_backend
 
 from lossd.client import connect
 
@@ -8,6 +9,14 @@ from lossd.client import connect
 def client(unix_server):
     with connect(unix_server.address) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def other_device(real_gpu):
+    if real_gpu and torch.cuda.is_available():
+        return "cuda"
+    torch._lazy.ts_backend.init()
+    return "lazy"  # which every build of PyTorch has
 
 
 @pytest.fixture(autouse=True)

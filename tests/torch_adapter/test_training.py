@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 import torch
-import torch._lazy.ts_backend
 import torch.nn.functional as F
 from support.parity import both, labelled
 from torch.autograd import forward_ad
@@ -280,14 +279,11 @@ def test_a_sparse_gradient_suits_sparse_adam(client):
     assert_close(*tables)
 
 
-def test_results_and_gradients_return_to_their_inputs_device(client, real_gpu):
-    device = "cuda" if real_gpu and torch.cuda.is_available() else "lazy"  # which every build of PyTorch has
-    if device == "lazy":
-        torch._lazy.ts_backend.init()
+def test_results_and_gradients_return_to_their_inputs_device(client, other_device):
     table, ours, theirs = small_model(client)
-    moved = table.detach().to(device).requires_grad_()
+    moved = table.detach().to(other_device).requires_grad_()
     loss = ours(moved)
     loss.backward()
     assert loss.device == moved.grad.device == moved.device
-    assert remote.one_hot(torch.arange(3).to(device), client=client).device == moved.device
+    assert remote.one_hot(torch.arange(3).to(other_device), client=client).device == moved.device
     assert_close(moved.grad.cpu(), gradient(theirs(table), table))

@@ -1,39 +1,27 @@
 """One optimizer for local and remote parameters."""
 
-import contextlib
-import time
+import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from lossd.client._checks import checked_flag
-from lossd.client._concurrency.signals import BrokenOff, breaking_off, uninterrupted
+from lossd.client._concurrency.signals import uninterrupted
 from lossd.client._training import WRITE_GRACE_SECONDS
-from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
+from lossd.client.torch._compile import eager
+from lossd.client.torch._internals import UnscalingOptimizer, hooks, mark_stepped
+from lossd.protos.errors import Conflict, InvalidArgument, LossdError
 
-from ._autograd import eager
-from ._internals import UnscalingOptimizer, hooks, mark_stepped, version
-from ._members import Group, Members
-from ._parameters import Parameter
-
-_ALGORITHMS: dict[str, type[torch.optim.Optimizer]] = {
-    kind.__name__.lower(): kind
-    for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SparseAdam)
-}
-_NOT_MATHEMATICS = {"foreach", "fused", "capturable", "differentiable"}
-
-
-def _algorithm(given: object) -> str:
-    for name, kind in _ALGORITHMS.items():
-        if given is kind or str(given).lower().replace("_", "") == name:
-            return name
-    raise InvalidArgument(
-        f"remote parameters cannot use {getattr(given, '__name__', given)}. Give their group an 'algorithm' of its "
-        f"own: one of {', '.join(kind.__name__ for kind in _ALGORITHMS.values())}."
-    )
+from . import optimizer_state
+from .algorithms import ALGORITHMS, Group, defaults_of, named_algorithm, rule_of, settings_of
+from .claims import Claim, give_up_claimed
+from .parameter import Parameter, drop_gradients, form_cohort
+from .steps import OTHER_RANKS, Step, settle
+from .view import View
 
 
 def _tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -55,12 +43,29 @@ def _by_value(settings: Group) -> Group:
     return {name: plain(value) for name, value in settings.items()}
 
 
-class _OpenStep(NamedTuple):
-    """A step whose remote half has no answer yet, and what its local half needs."""
+def _reserve(rules: dict[Parameter, Group]) -> None:
+    if trained := {each.handle: rule for each, rule in rules.items() if each.requires_grad}:
+        next(iter(rules)).client.reserve(trained)
 
-    scale: float
-    steps: dict[str, int]  # before it
-    gradients: list[tuple[Tensor, int]]  # each with its count of changes in place
+
+def _check_steps(expected: dict[Parameter, int], whose: str) -> None:
+    for parameter, steps in expected.items():
+        if (found := parameter.handle.steps) != steps:
+            raise Conflict(
+                f"{parameter.label} is at step {found} on the server, but {whose} is at step {steps}. Load both from "
+                "one checkpoint, or make the optimizer with restart=True."
+            )
+
+
+def _expect_terms(cohort: "Iterable[weakref.ref[Parameter]]", reached: Tensor) -> None:
+    """Other ranks are in a backward pass too, and may add to a gradient where this one does not."""
+    for member in cohort:
+        if (
+            (each := member()) is not None
+            and each.requires_grad
+            and (each.gradient is None or not each.gradient.has_terms)
+        ):
+            each.open_gradient(reached.device)
 
 
 class Optimizer(UnscalingOptimizer):
@@ -69,8 +74,7 @@ class Optimizer(UnscalingOptimizer):
     Remote parameters follow the algorithm and settings of `local`. For others, give groups as PyTorch takes them:
     `{"params": [table], "algorithm": "adagrad", "lr": 0.1}`.
 
-    A step uses up the remote gradients, and leaves alone a remote parameter that got none, as PyTorch does after
-    `zero_grad(set_to_none=True)`.
+    A step sets the remote gradients to None. No other optimizer steps these parameters, `local` included.
 
     Parameters that have been stepped before need either `load_state_dict`, to resume, or `restart=True`, to drop
     their optimizer state.
@@ -83,14 +87,15 @@ class Optimizer(UnscalingOptimizer):
         *,
         restart: bool = False,
     ) -> None:
-        given = [parameters] if isinstance(parameters, Parameter | dict) else list(parameters)
+        given = [parameters] if isinstance(parameters, Tensor | dict) else list(parameters)
         groups = [each for each in given if isinstance(each, dict)]
         if bare := [each for each in given if not isinstance(each, dict)]:
             groups.insert(0, {"params": bare})
-        self.local, self._members = local, Members(restart=checked_flag("restart", restart))
-        self._open_step: _OpenStep | None = None
+        self.local, self._restart = local, checked_flag("restart", restart)
+        self._claim = Claim(weakref.ref(self))
+        self._steps: dict[Parameter, int] = {}  # of each remote parameter, as far as this optimizer knows
         self._groups: list[tuple[Group, Group]] = []  # each with the settings that it follows, as they last were
-        self._watched: set[Tensor] = set()
+        self._watched: dict[Tensor, torch.utils.hooks.RemovableHandle] = {}
         super().__init__(groups, dict(local.defaults) if local else {})
 
     @property
@@ -114,49 +119,52 @@ class Optimizer(UnscalingOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         given = param_group["params"]
-        listed = [given] if isinstance(given, Parameter | Tensor) else list(given)
+        listed = [given] if isinstance(given, Tensor) else list(given)
         if self.local and not any(isinstance(each, Parameter) for each in listed):
             self.local.add_param_group(param_group | {"params": listed})
         else:
             self._add_remote(listed, {name: value for name, value in param_group.items() if name != "params"})
-        if self.local and any(parameter.handle.world_size > 1 for parameter in self._members):
-            for tensor in {each for each in _tensors(self.local) if each.requires_grad} - self._watched:
-                tensor.register_post_accumulate_grad_hook(self._members.note_backward)  # type: ignore[no-untyped-call]
-                self._watched.add(tensor)
+        if any(parameter.handle.world_size > 1 for parameter in self._steps):
+            expect_terms = functools.partial(_expect_terms, next(iter(self._steps)).cohort)
+            for tensor in _tensors(self):
+                if tensor in self._watched:
+                    self._watched[tensor].remove()
+                if tensor.requires_grad:
+                    self._watched[tensor] = tensor.register_post_accumulate_grad_hook(expect_terms)  # type: ignore[no-untyped-call]
 
     @eager
     def zero_grad(self, set_to_none: bool = True) -> None:
         set_to_none = checked_flag("set_to_none", set_to_none)
         with uninterrupted(WRITE_GRACE_SECONDS):
-            self._settle()
-            self._members.drop_gradients()
+            drop_gradients(list(self._steps))
             if self.local:
                 self.local.zero_grad(set_to_none)
 
+    @eager
     def clip_grad_norm_(self, max_norm: float, *, error_if_nonfinite: bool = False) -> Tensor:
-        """Clip the local and remote gradients by their joint 2-norm, and return that."""
-        self._settle()
-        self._members.measure()
+        """As `torch.nn.utils.clip_grad_norm_` of all its parameters, but local gradients may be sparse."""
+        settle(self._steps)
         grads = _gradients(self)
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         norm = torch.nn.utils.get_total_norm(
             dense, error_if_nonfinite=checked_flag("error_if_nonfinite", error_if_nonfinite)
         )
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # PyTorch's formula, whose own code takes no sparse gradient
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # PyTorch's formula
         for grad in grads:
             grad.mul_(factor.to(grad.device))
         return norm
 
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """The remote step comes first, so that if it is refused nothing has changed. Ctrl-C waits for both."""
-        if self._settle():  # so this is that step again
+        self._claim.calls += 1
+        if settle(self._steps):  # so this is that step again
             return None
         with torch.enable_grad():
             loss = closure and closure()
         # GradScaler sets these two. It deletes them after a step that succeeds, but would reuse them after a failure.
         found_inf, grad_scale = vars(self).pop("found_inf", None), vars(self).pop("grad_scale", None)
         if found_inf:
-            self._members.drop_gradients()
+            drop_gradients(list(self._steps))
         else:
             self._update(1.0 if grad_scale is None else 1 / float(grad_scale))
         if found_inf is not None:
@@ -165,90 +173,65 @@ class Optimizer(UnscalingOptimizer):
             mark_stepped(self.local)
         return loss
 
-    @eager
     def _update(self, scale: float) -> None:
         self._follow()
-        self._members.check_steps()
-        # A signal's handler may save a checkpoint, so it runs between two attempts rather than in the middle of one.
-        started = time.monotonic()
-        while not self._attempt(scale, time.monotonic() - started):
-            continue
+        if not self._restart:
+            _check_steps(self._known_steps(), "this optimizer")
 
-    def _attempt(self, scale: float, seconds_spent: float) -> bool:
-        """Tells whether the step was taken, which only BrokenOff can prevent without an error."""
-        with uninterrupted(WRITE_GRACE_SECONDS):
-            self._open_step = step = _OpenStep(scale, self._members.steps(), self._local_gradients())
-            try:
-                with breaking_off():
-                    self._members.step(scale, seconds_spent, if_in_doubt=self._settle)
-            except BrokenOff:
-                return self._settle()
-            except BaseException as error:
-                with contextlib.suppress(LossdError):  # then the optimizer's next call finds out
-                    if not isinstance(error, Unavailable) and self._settle() and isinstance(error, LossdError):
-                        return True
-                raise
-            if self._open_step is step:  # or a handler has settled it
-                self._open_step = None
-                self._update_local(scale)
-        return True
+        def finish() -> None:
+            self._adopt_steps()
+            for parameter in self._steps:
+                parameter.forget_gradient()
+            if self.local:
+                for grad in _gradients(self.local) if scale != 1 else ():
+                    grad.mul_(scale)
+                self.local.step()
 
-    def _update_local(self, scale: float) -> None:
-        if self.local:
-            for grad in _gradients(self.local) if scale != 1 else ():
-                grad.mul_(scale)
-            self.local.step()
-
-    def _local_gradients(self) -> list[tuple[Tensor, int]]:
-        return [(grad, version(grad)) for grad in _gradients(self.local)] if self.local else []
-
-    @eager
-    def _settle(self) -> bool:
-        """If the server has taken a step that raised, take its local half. Tells whether that was so."""
-        if (step := self._open_step) is None:
-            return False
-        with uninterrupted(WRITE_GRACE_SECONDS):
-            is_taken = self._members.settle()
-            if self._open_step is not step:  # a signal's handler has settled it meanwhile
-                return is_taken or self._members.steps() != step.steps
-            self._open_step = None
-            if is_taken:
-                before, now = (
-                    [(id(grad), n) for grad, n in each] for each in (step.gradients, self._local_gradients())
-                )
-                if before != now:
-                    raise Conflict(
-                        "the server has taken the step that raised, but the local gradients have changed since, so the "
-                        "local parameters cannot follow. Resume from a checkpoint."
-                    )
-                self._update_local(step.scale)
-        return is_taken
+        rules = {each: rule | {"restart": True} if self._restart else rule for each, rule in self._rules().items()}
+        local = [each for each in _tensors(self) if not isinstance(each, View)]
+        Step(self, rules, scale, local, finish).take()
 
     def state_dict(self) -> dict[str, Any]:
-        """The remote parameters' values and state stay on the server: see `Client.save`."""
+        """It holds the state of remote parameters that are in a module, whose own `state_dict` holds their values.
+
+        The others keep both on the server: see `Client.save`.
+        """
         try:
-            self._settle()
+            settle(self._steps)
         except LossdError:
-            if self._open_step is None:  # or the server is gone, and the state before that step is still worth saving
+            if not any(each.open_step for each in self._steps):  # or the state before that step is still worth saving
                 raise
         for hook in hooks(self, "state_dict", "pre"):
             hook(self)
+        steps = self._known_steps()
         state = {
             "local": self.local and self.local.state_dict(),
             "groups": [{name: value for name, value in group.items() if name != "params"} for group, _ in self._groups],
             "followed": [dict(followed) for _, followed in self._groups],
-            "steps": self._members.steps(),
+            "steps": {each.name: count for each, count in steps.items()},
         }
+        if in_modules := {each: count for each, count in steps.items() if each.is_in_module}:
+            stepped = {each: count for each, count in in_modules.items() if count}
+            _check_steps(stepped, "this optimizer")
+            state["remote"] = {each.name: optimizer_state.fetch(each) if each in stepped else {} for each in in_modules}
         return self._through(hooks(self, "state_dict", "post"), state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Call it after `Client.load`. Raises Conflict unless the server's parameters are at the same step."""
+        """For a parameter whose state it does not hold, call it after `Client.load`, or it raises Conflict."""
         state = self._through(hooks(self, "load_state_dict", "pre"), dict(state_dict))
-        names = list(self._members.steps())
+        names = [each.name for each in self._steps]
         if list(state.get("steps", ())) != names or len(state.get("groups", ())) != len(self._groups):
             raise InvalidArgument(f"the state is not that of an optimizer with the remote parameters {names}.")
-        self._members.resume(state["steps"].values())
-        self._open_step = None
+        steps, held = dict(zip(self._steps, state["steps"].values(), strict=True)), state.get("remote", {})
+        for parameter in steps:
+            parameter.attach()
+        _check_steps({each: count for each, count in steps.items() if each.name not in held}, "the local state")
+        for parameter, rule in self._rules().items():
+            if parameter.name in held:
+                saved = held[parameter.name] | {"step": steps[parameter]}
+                optimizer_state.upload(self, parameter, rule["algorithm"], saved)
+        _reserve(self._rules())
+        self._adopt_steps()
         if self.local:
             self.local.load_state_dict(state["local"])
         for (group, followed), saved, saved_followed in zip(
@@ -268,14 +251,25 @@ class Optimizer(UnscalingOptimizer):
             state = hook(self, state) or state
         return state
 
+    def _rules(self) -> dict[Parameter, Group]:
+        rules = [(group["params"], rule_of(group["algorithm"], group)) for group, _ in self._groups]
+        return {parameter: rule for parameters, rule in rules for parameter in parameters}
+
+    def _known_steps(self) -> dict[Parameter, int]:
+        return {
+            each: each.handle.steps if each.stepped_by is OTHER_RANKS else count for each, count in self._steps.items()
+        }
+
+    def _adopt_steps(self) -> None:
+        self._restart, self._steps = False, {each: each.handle.steps for each in self._steps}
+
     def _add_remote(self, parameters: list[Any], own: Group) -> None:
         for each in parameters:
             if not isinstance(each, Parameter):
                 raise InvalidArgument(f"a remote group takes only remote Parameters; got a {type(each).__name__}.")
-        algorithm = _algorithm(own.pop("algorithm", type(self.local) if self.local else "an unnamed algorithm"))
-        kind = _ALGORITHMS[algorithm]
+        algorithm = named_algorithm(own.pop("algorithm", type(self.local) if self.local else "an unnamed algorithm"))
+        kind, defaults = ALGORITHMS[algorithm], dict(defaults_of(algorithm))
         inherited, changing = self._inheritance() if type(self.local) is kind else ({}, set())
-        defaults = kind([torch.empty(0)]).defaults  # type: ignore[call-arg]
         if unknown := own.keys() - defaults.keys() - {"name", "initial_lr"}:
             raise InvalidArgument(f"{kind.__name__} has no setting {sorted(unknown)[0]!r}.")
         self.defaults = self.defaults or defaults  # schedulers look here for a momentum, and then in every group
@@ -284,10 +278,25 @@ class Optimizer(UnscalingOptimizer):
         group["algorithm"] = algorithm
         first = self.local.param_groups[0] if self.local else {}
         changing = changing - own.keys() | {name for name, value in shared.items() if value is first.get(name)}
-        settings = defaults.keys() - _NOT_MATHEMATICS - ({"decoupled_weight_decay"} if algorithm == "adamw" else set())
-        trainable = [each for each in parameters if each.handle.trainable]
-        group["params"] = self._members.add(trainable, group, sorted(settings))
-        self._groups.append((group, {name: group[name] for name in settings & changing}))
+        group["params"] = self._claim_all(
+            [each for each in parameters if each.link.trainable], rule_of(algorithm, group)
+        )
+        self._groups.append((group, {name: group[name] for name in changing.intersection(settings_of(algorithm))}))
+
+    def _claim_all(self, parameters: list[Parameter], rule: Group) -> list[Parameter]:
+        steps = dict(self._steps)
+        for each in parameters:
+            if each in steps or each.client is not next(iter(steps), each).client:
+                raise InvalidArgument(f"{each.name!r} is given twice, or has another client than the others.")
+            steps[each] = 0
+        _reserve(dict.fromkeys(parameters, rule))
+        self._steps = steps
+        form_cohort(list(steps))
+        for each in parameters:
+            each.claim = self._claim
+        if self.local:
+            give_up_claimed(self.local)
+        return parameters
 
     def _shared_tensors(self, settings: Group) -> Group:
         """Those of the settings that are another group's tensor, such as its learning rate."""

@@ -1,0 +1,1 @@
+"""Resident parameters as PyTorch parameters: the tensors, their gradients, optimizers and state dicts."""

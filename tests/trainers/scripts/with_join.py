@@ -1,0 +1,48 @@
+"""In the first epoch the last rank has the most batches, and in the second the first. One has none at all."""
+
+import contextlib
+import functools
+
+import torch
+import torch.distributed as distributed
+from common import RESUMES, Recommender, compare, examples, placed, seed, weights
+from torch.distributed.algorithms.join import Join
+
+import lossd.client.torch as remote
+
+distributed.init_process_group("gloo")
+RANK, WORLD_SIZE = distributed.get_rank(), distributed.get_world_size()
+BATCHES = [[3, 5], [4, 0]] if WORLD_SIZE == 2 else [[0, 3, 5], [4, 1, 2]]
+
+
+def train(case, way):
+    seed()
+    model = placed(Recommender(sparse=case == "sparse"), way, case)
+    before = weights(model)
+    ddp = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=case == "unused")
+    # PyTorch leaves the optimizer state of a rank that has joined behind, so only one epoch can have any.
+    momentum, epochs = (0.5, BATCHES[:1]) if case == "momentum" else (0, BATCHES)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=momentum)
+    if RESUMES:
+        for each, state in zip([model, optimizer], torch.load(f"{case} {way}.pt"), strict=True):
+            each.load_state_dict(state)
+    for counts in epochs:
+        with Join([ddp, remote.joinable(ddp)], divide_by_initial_world_size=case != "mean of the rest"):
+            for step in range(counts[RANK]):
+                optimizer.zero_grad()
+                for part in range(2 if case == "no_sync" else 1):
+                    with ddp.no_sync() if case == "no_sync" and not part else contextlib.nullcontext():
+                        with_users = case != "unused" or (step != 1 and (step + RANK) % 2 == 0)
+                        ddp(examples(4, 100 * step + 10 * part + RANK), with_users).backward()
+                if case != "sparse":
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)
+                optimizer.step()
+    if RANK == WORLD_SIZE - 1:
+        torch.save([model.state_dict(), optimizer.state_dict()], f"{case} {way}.pt")
+    distributed.barrier()
+    return before, weights(model)
+
+
+for case in "momentum", "mean of the rest", "no_sync", "unused", "sparse":
+    compare(functools.partial(train, case), case)
+distributed.destroy_process_group()
