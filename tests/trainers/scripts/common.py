@@ -8,7 +8,7 @@ from torch import nn
 import lossd.client.torch as remote
 from lossd.client import connect
 
-RESUMES = sys.argv[1] == "resume"
+RESUMES = int(sys.argv[1] == "resume")
 ROWS = 50
 WAYS = "local", "auto", "server"  # with the tables left local, or offloaded with that `checkpoint`
 

@@ -12,7 +12,7 @@ MESH = init_device_mesh("cpu", (distributed.get_world_size(),))
 
 
 def train(way):
-    """Left local, the model is under DDP: FSDP does not average the gradients of what it ignores, and the server does."""
+    """Left local it is under DDP, since the server averages the gradients that FSDP would ignore."""
     seed()
     model = wrapped = placed(Recommender(), way)
     before = weights(model)

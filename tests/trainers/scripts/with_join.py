@@ -28,7 +28,7 @@ def train(case, way):
             each.load_state_dict(state)
     for counts in epochs:
         with Join([ddp, remote.joinable(ddp)], divide_by_initial_world_size=case != "mean of the rest"):
-            for step in range(counts[RANK]):
+            for step in range(3 if case == "sparse" else counts[RANK]):  # PyTorch cannot join with sparse gradients
                 optimizer.zero_grad()
                 for part in range(2 if case == "no_sync" else 1):
                     with ddp.no_sync() if case == "no_sync" and not part else contextlib.nullcontext():

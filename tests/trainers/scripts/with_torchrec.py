@@ -3,7 +3,7 @@ from common import RESUMES, ROWS, compare, placed, seed, weights
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.models.dlrm import DLRM
 
-FEATURES = {"users": ["user"], "items": ["clicked", "bought"]}
+FEATURES = {"users": ["user"], "products": ["clicked", "bought"]}
 
 
 def batch(step):

@@ -28,7 +28,7 @@ def train(way):
     )
     data = [{"input_ids": row, "labels": row} for row in examples(64)]
     trainer = Trainer(model, settings, train_dataset=data, callbacks=[Preemption()])
-    trainer.train(resume_from_checkpoint=RESUMES or None)
+    trainer.train(resume_from_checkpoint=True if RESUMES else None)
     assert trainer.state.global_step == (8 if RESUMES else 4)
     trainer.save_model(f"{way} model")
     return before, weights(model)
