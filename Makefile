@@ -71,6 +71,8 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 bench-%: .venv/test
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
+bench-tables: .venv/trainers
+
 .venv/examples: .venv/test
 	$(PIP) --editable '.[examples]'
 	touch $@

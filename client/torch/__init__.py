@@ -19,12 +19,14 @@ from ._resident.join import joinable
 from ._resident.offload import offload
 from ._resident.optimizer import Optimizer
 from ._resident.parameter import Parameter
+from ._resident.rowwise_adagrad import RowWiseAdagrad
 
 __all__ = [
     "CrossEntropyLoss",
     "NLLLoss",
     "Optimizer",
     "Parameter",
+    "RowWiseAdagrad",
     "call",
     "cross_entropy",
     "default_client",

@@ -5,15 +5,16 @@ import inspect
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from lossd.protos.errors import InvalidArgument
+
+from .rowwise_adagrad import RowWiseAdagrad
 
 Group = dict[str, Any]
 
 ALGORITHMS: dict[str, type[Optimizer]] = {
-    kind.__name__.lower(): kind
-    for kind in (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SparseAdam)
+    kind.__name__.lower(): kind for kind in (SGD, Adam, AdamW, Adagrad, SparseAdam, RowWiseAdagrad)
 }
 NAMES = ", ".join(kind.__name__ for kind in ALGORITHMS.values())
 

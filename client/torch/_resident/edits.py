@@ -23,7 +23,7 @@ def _write(view: View, values: Tensor) -> View:
     if view.rows is None:
         return _assign(view, values)
     ids, rows = view.rows.reshape(-1), values.reshape(view.rows.numel(), *parameter.shape[1:])
-    parameter.change(lambda: parameter.client.write(parameter.handle, ids, rows))
+    parameter.write(ids, rows)
     return view
 
 

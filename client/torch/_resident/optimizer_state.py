@@ -39,10 +39,11 @@ def mirror(optimizer: Optimizer, parameter: Parameter, algorithm: str) -> None:
     handle = parameter.handle
     if handle.steps and handle.state_names:
         state = optimizer.state[parameter]
+        shape = parameter.shape[:1] if algorithm == "rowwiseadagrad" else parameter.shape
         for name in handle.state_names:
-            if not isinstance(state.get(name), ServerState):
+            if not isinstance(state.get(name), ServerState) or state[name].shape != shape:
                 element = one_element(0, parameter.dtype, parameter.device)
-                state[name] = ServerState.like(element, parameter.shape, f"{name} of {parameter.label}")
+                state[name] = ServerState.like(element, shape, f"{name} of {parameter.label}")
         _with_count(state, algorithm, handle.steps)
 
 

@@ -1,6 +1,7 @@
 """A `torch.nn.Parameter` that lives on the server."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -147,6 +148,23 @@ class Parameter(View, torch.nn.Parameter):
             drop_gradients([self])
             self.gradient = Gradient.zero(self, self.device)
 
+    def write(self, ids: Any, values: Any) -> None:
+        """Set the rows with these distinct ids, between a step and the next backward pass."""
+        self.change(lambda: self.client.write(self.handle, ids, values))
+
+    def resize(self, rows: int) -> None:  # type: ignore[override]
+        """Add rows or drop the last ones, between a step and the next backward pass. Every rank makes the call.
+
+        New rows continue the distribution of a table that the server drew, and are zero in any other.
+        """
+        self.change(lambda: self.client.resize(self.handle, rows))
+        self._take_shape((operator.index(rows), *self.shape[1:]))
+
+    def _take_shape(self, shape: Sequence[int]) -> None:
+        self.whole_shape = self.link.shape = torch.Size(shape)
+        if self.gradient is not None:
+            self.gradient.whole_shape = self.shape
+
     def delete(self) -> None:
         """Free it on the server, with its gradient and optimizer state. Under DDP, one rank does so for all."""
         self.link.delete()
@@ -157,6 +175,7 @@ class Parameter(View, torch.nn.Parameter):
             self.forget_gradient()
             self.copies.outdate()
             self.open_step = self.stepped_by = None
+            self._take_shape(self.handle.shape)
 
     def place(self, dtype: torch.dtype, device: torch.device) -> None:
         if (dtype, device) != (self.dtype, self.device):
