@@ -32,11 +32,17 @@ class Job:
         self.files = [io.BytesIO(), io.BytesIO()]
         for file, each in zip(self.files, [self.body, self.optimizer]):
             torch.save(each.state_dict(), file)
-        self.client.save("last")
+        self.save_remote()
         self.saved = self.values()
 
+    def save_remote(self):
+        self.client.save("last")
+
+    def load_remote(self):
+        self.client.load("last")
+
     def values(self):
-        return [self.items.get(), self.body.weight.detach().clone()]
+        return [self.items.get(), list(self.body.parameters())[-2].detach().clone()]
 
     def resume(self, job):
         for file, each in zip(job.files, [self.body, self.optimizer]):
@@ -44,6 +50,27 @@ class Job:
         torch.testing.assert_close(self.values(), job.saved, rtol=0, atol=0)
         local_steps = {int(state["step"]) for state in self.optimizer.state.values()}
         assert local_steps == {self.items.handle.steps}, (local_steps, self.items.handle)
+
+class StockJob(Job):
+    # It saves by state dicts alone.
+
+    def __init__(self, client, initial=None):
+        self.body = torch.nn.Sequential(torch.nn.EmbeddingBag(1000, 16), torch.nn.Linear(16, 16))
+        self.items = remote.offload(self.body, exists="replace", client=client)[0].weight
+        self.optimizer = torch.optim.AdamW(self.body.parameters(), lr=0.01)
+
+    def step(self):
+        self.optimizer.zero_grad()
+        torch.nn.functional.linear_cross_entropy(self.body(history), self.items, target).backward()
+        torch.nn.utils.clip_grad_norm_(self.body.parameters(), 1.0)
+        self.optimizer.step()
+
+    def save_remote(self):
+        pass
+
+    load_remote = save_remote
+
+Job = StockJob if sys.argv[4] == "stock" else Job
 
 def save_and_exit(number, frame):
     job.save()
@@ -77,7 +104,7 @@ for count in range(interrupts):
     torch.set_grad_enabled(True)  # an interrupt in one of PyTorch's own no_grad blocks can leave it off
     if count % 2:  # the loop goes on as it is, as in a notebook
         job.step()
-    client.load("last")
+    job.load_remote()
     old, job = job, Job(client)
     job.resume(old)
 faulthandler.cancel_dump_traceback_later()
@@ -86,7 +113,8 @@ client.close()
 """
 
 
+@pytest.mark.parametrize("optimizer", ["remote", "stock"])
 @pytest.mark.parametrize("interrupts", [25, pytest.param(250, marks=pytest.mark.long)])
-def test_both_sides_have_stepped_or_neither_so_every_checkpoint_resumes(server, run, interrupts):
+def test_both_sides_have_stepped_or_neither_so_every_checkpoint_resumes(server, run, interrupts, optimizer):
     """A quarter of the signals go to a handler that saves, as one for preemption does."""
-    assert int(run_python(LOOP, server.address, run, interrupts)) > 2
+    assert int(run_python(LOOP, server.address, run, interrupts, optimizer)) > 2

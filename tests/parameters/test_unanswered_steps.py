@@ -126,6 +126,20 @@ def test_an_optimizer_takes_the_local_half_once_it_finds_out(client, proxy, run,
             assert optimizer.state_dict()["steps"] == {"table": 1}
 
 
+@pytest.mark.parametrize("call", ["step", "zero_grad", "state_dict"])
+def test_a_stock_optimizer_does_too(client, proxy, run, call):
+    with connect(proxy.address, run=run, timeout=1) as lossy:
+        table, local = remote.Parameter("table", torch.zeros(1, 1), client=lossy), torch.zeros(1, requires_grad=True)
+        optimizer = torch.optim.SGD([local, table], lr=1)
+        (remote.embedding(torch.tensor(0), table) + local).backward()
+        with unanswered(proxy, client):
+            optimizer.step()
+        assert local.item() == 0
+        getattr(optimizer, call)()
+        assert local.item() == client.get("table").item() == -1
+        assert (local.grad is None) == (call == "zero_grad")
+
+
 def one_number_each(client):
     """A remote and a local parameter, which each step lowers by 1."""
     table, local = remote.Parameter("table", torch.zeros(1, 1), client=client), torch.zeros(1, requires_grad=True)

@@ -12,7 +12,8 @@ pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore")]  # FBG
 ROWS, WIDTHS, FEATURES, BATCH = [40, 7], [8, 20], [0, 1, 1], 16
 
 
-def fbgemm_tables(mode, weight_decay):
+def fbgemm_tables(mode):
+    """Without weight decay, which its CPU kernel ignores."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
     return tbe.SplitTableBatchedEmbeddingBagsCodegen(
@@ -20,23 +21,21 @@ def fbgemm_tables(mode, weight_decay):
         FEATURES,
         optimizer=tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=0.1,
-        weight_decay=weight_decay,
-        weight_decay_mode=tbe.WeightDecayMode.DECOUPLE if weight_decay else tbe.WeightDecayMode.NONE,
         pooling_mode=tbe.PoolingMode[mode.upper()],
         stochastic_rounding=False,
     )
 
 
 @pytest.mark.parametrize("where", ["server", "local, sparse", "local, dense"])
-@pytest.mark.parametrize(("mode", "weight_decay"), [("sum", 0), ("mean", 0), ("sum", 0.3)])
-def test_row_wise_adagrad(unix_server, where, mode, weight_decay):
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_row_wise_adagrad(unix_server, where, mode):
     torch.manual_seed(0)
-    theirs = fbgemm_tables(mode, weight_decay)
+    theirs = fbgemm_tables(mode)
     with connect(unix_server.address) as client:
         tables = [each.clone().requires_grad_() for each in theirs.split_embedding_weights()]
         if where == "server":
             tables = [remote.Parameter(str(n), each, exists="replace", client=client) for n, each in enumerate(tables)]
-        optimizer = remote.RowWiseAdagrad(tables, lr=0.1, weight_decay=weight_decay)
+        optimizer = remote.RowWiseAdagrad(tables, lr=0.1)
         for _ in range(5):
             ids = [torch.randint(ROWS[table], (BATCH, 3)) for table in FEATURES]
             if where == "server":

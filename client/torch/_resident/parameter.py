@@ -152,7 +152,7 @@ class Parameter(View, torch.nn.Parameter):
         """Set the rows with these distinct ids, between a step and the next backward pass."""
         self.change(lambda: self.client.write(self.handle, ids, values))
 
-    def resize(self, rows: int) -> None:  # type: ignore[override]
+    def resize(self, rows: int) -> None:
         """Add rows or drop the last ones, between a step and the next backward pass. Every rank makes the call.
 
         New rows continue the distribution of a table that the server drew, and are zero in any other.
