@@ -24,6 +24,8 @@ from .edits import Edit
 
 VALUE, IDS, ROWS = "value", "ids", "values"  # the names of tensors
 
+_MOST_STAGED = 0.75  # of the memory that parameters leave, so that calls still fit meanwhile
+
 
 def is_state(part: int) -> bool:
     """Whether a request's part is the optimizer state, and not the values."""
@@ -80,11 +82,14 @@ class _FromContent(Edit):
     def bytes_for(self, names: list[str]) -> int:
         return sum(byte_count(Spec(self.content.specs[name].shape, self.parameter.spec.dtype)) for name in names)
 
+    def fits_beside(self, names: list[str]) -> bool:
+        return self.bytes_for(names) <= _MOST_STAGED * self.store.budget.room
+
     async def stage(self, names: list[str], memory: Reservation) -> None:
-        if (nbytes := self.bytes_for(names)) > self.store.budget.room:
+        if not self.fits_beside(names):
             await self.content.secure()
             return
-        memory.grow_to(memory.nbytes + nbytes, f"the write to {self.parameter.name}")
+        memory.grow_to(memory.nbytes + self.bytes_for(names), f"the write to {self.parameter.name}")
         self.staged = {name: await self.made(name) for name in names}
         await self.content.finish()
 
@@ -126,7 +131,7 @@ class SetState(_FromContent):
             check_state_names(self._algorithm, self._names)
         for name in self._names:
             self.check(name, state_shape(self._algorithm, sizes(self.parameter.spec)))
-        if self.bytes_for(self._names) > self.store.budget.room:
+        if not self.fits_beside(self._names):
             self.reserve(memory)
         await self.stage(self._names, memory)
 

@@ -1,11 +1,14 @@
 """Resize: an edit that adds or drops rows at the end, with no room for a second copy."""
 
+import asyncio
 import contextlib
 import math
+from typing import Any
 
 import numpy as np
 
 from lossd.protos import parameters_pb2 as messages
+from lossd.protos.errors import LossdError
 from lossd.protos.tensors import Spec, check_limits
 from lossd.server.kernels import DeviceArray
 from lossd.server.memory.budget import Budget
@@ -20,6 +23,8 @@ from lossd.server.parameters.store import Store
 from lossd.server.parameters.waiting import on_thread
 
 from .edits import Edit, Editor
+
+_PAUSES = 0.01, 0.1, 1.0, 5.0  # in seconds
 
 
 async def resize(store: Store, editor: Editor, host_budget: Budget, request: messages.ResizeRequest) -> Parameter:
@@ -107,9 +112,17 @@ class _Resize(Edit):
             parts = chunks(arrays[place][: self._rows])
             kept = [await storage.read(arrays[place], part) for part in parts]
             arrays[place] = None
-            arrays[place] = await storage.full(shape, dtype)
+            arrays[place] = await self._once_there_is_room(shape, dtype)
             for part, elements in zip(parts, kept, strict=True):
                 await storage.write(arrays[place], part.start, elements)
         else:
             old, arrays[place] = arrays[place][: self._rows].reshape(-1), await storage.full(shape, dtype)
             await storage.copy(arrays[place], old)
+
+    async def _once_there_is_room(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        """A compute thread may refer to the old array for a moment after its last slice."""
+        for pause in _PAUSES:
+            with contextlib.suppress(LossdError):
+                return await self.store.storage.full(shape, dtype)
+            await asyncio.sleep(pause)
+        return await self.store.storage.full(shape, dtype)
