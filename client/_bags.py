@@ -67,10 +67,10 @@ class Bags:
     def __init__(self, features: Sequence[Feature], *, is_flat: bool = False) -> None:
         self.tables, ids, offsets, weights, self.modes, self.paddings = zip(*features, strict=True)
         self.is_flat, self.dtype = is_flat, self.tables[0].dtype
-        heights, self.widths = zip(*[table.shape for table in self.tables], strict=True)
+        self.heights, self.widths = zip(*[table.shape for table in self.tables], strict=True)
         bags = tuple([len(each if starts is None else starts) for each, starts in zip(ids, offsets, strict=True)])
         has_offsets = tuple([each is not None for each in offsets])
-        self.spans, self._sizes = _spans(bags, tuple([each.size for each in ids]), has_offsets, heights)
+        self.spans, self._sizes = _spans(bags, tuple([each.size for each in ids]), has_offsets, self.heights)
         self.ids = _joined(ids, self.spans.all_ids, np.dtype(np.int64))
         self.offsets = self.weights = None
         if any(has_offsets):
@@ -89,11 +89,16 @@ class Bags:
         """Whether the server will take its ids and offsets."""
         return self.spans.admit(self.ids, self.ids[:0] if self.offsets is None else self.offsets)
 
+    def check_values(self) -> None:
+        """Raises what the server would."""
+        if not self.is_valid:
+            self.spans.explain(self.ids, self.ids[:0] if self.offsets is None else self.offsets, f"{OP}: ")
+
     def feature(self, number: int) -> Feature:
-        spans, ids = self.spans, self.ids[self.spans.ids_of(number)]
-        offsets = self.offsets[spans.offsets_of(number)] if self.offsets is not None else None
-        if not spans.has_offsets[number]:
-            ids, offsets = ids.reshape(spans.bags[number], len(ids) // max(1, spans.bags[number])), None
+        spans, ids = self.spans, self.spans.ids_in(number, self.ids)
+        offsets = (
+            self.offsets[spans.offsets_of(number)] if self.offsets is not None and spans.has_offsets[number] else None
+        )
         weights = self.weights[spans.ids_of(number)] if self.weights is not None and self.is_weighted[number] else None
         return Feature(self.tables[number], ids, offsets, weights, self.modes[number], self.paddings[number])
 
@@ -128,17 +133,24 @@ class Bags:
     def named_tables(self) -> dict[str, Table]:
         return self._arguments[0]
 
+    def arguments(self) -> dict[str, Any]:
+        """The op's inputs and attributes."""
+        return self._inputs() | self._arguments[1]
+
     def request(self, upstream: Array | None = None, wanted: tuple[str, ...] = (), *, narrow: bool = False) -> Request:
         """Forward, or with `upstream` Backward. With `narrow`, integers that fit 32 bits are sent so."""
-        tables, attributes = self._arguments
-        inputs: dict[str, Any] = {"input": self.ids, "sizes": self._sizes, **tables}
-        for name, array in ("offsets", self.offsets), ("per_sample_weights", self.weights), ("grad_output", upstream):
-            if array is not None:
-                inputs[name] = array
-        if narrow and self.is_valid and max(len(self.ids), *[table.shape[0] for table in self.tables]) < 2**31:
+        inputs = self._inputs()
+        if upstream is not None:
+            inputs["grad_output"] = upstream
+        if narrow and self.is_valid and max(len(self.ids), *self.heights) < 2**31:
             inputs |= {name: inputs[name].astype(np.int32) for name in ("input", "offsets") if name in inputs}
         method = pb.METHOD_FORWARD if upstream is None else pb.METHOD_BACKWARD
-        return call_request(method, OP, inputs, attributes, wanted)
+        return call_request(method, OP, inputs, self._arguments[1], wanted)
+
+    def _inputs(self) -> dict[str, Any]:
+        optional = {"offsets": self.offsets, "per_sample_weights": self.weights}
+        given = {name: array for name, array in optional.items() if array is not None}
+        return {"input": self.ids, "sizes": self._sizes, **self._arguments[0], **given}
 
 
 def bags_of(inputs: Any, tables: Any, mode: Any = "sum", padding_idx: Any = None) -> Bags:

@@ -14,7 +14,7 @@ from lossd.protos.tensors import FLOATS, Array
 from ._arrays import as_array
 from ._bags import OP, Bags, bags_of, single_lookup
 from ._concurrency.forks import Origin
-from ._handles import Handle
+from ._handles import Handle, listed
 from ._headers import names
 from ._repeats import Repeats
 from ._transports.base import Distance, Request, Transport
@@ -65,13 +65,15 @@ def backward_of(
 ) -> Backward | None:
     """From the arguments of `accumulate`: of embedding_bags, or of another lookup that could gain by its form."""
     if op == OP and "inputs" in arguments:
-        if strangers := sorted(arguments.keys() - {"inputs", "tables", "mode", "padding_idx"}) or names(gradients):
+        if strangers := sorted(arguments.keys() - {"inputs", "tables", "mode", "padding_idx"}):
             raise InvalidArgument(
                 f"{OP}: with inputs, accumulate takes tables, mode and padding_idx; got {quoted(strangers)}."
             )
         bags, upstream = bags_of(**{"tables": None, **arguments}), as_array("grad_output", grad_output, "float")
-        if not (handles := bags.trainable()):
-            raise InvalidArgument(f"{OP}: accumulate adds to handles that were put as trainable, but no table is one.")
+        trainable = bags.trainable()
+        handles = list(dict.fromkeys(listed(gradients))) if gradients else trainable
+        if not handles or not set(trainable).issuperset(handles):
+            raise InvalidArgument(f"{OP}: accumulate adds to tables that were put as trainable, which are {trainable}.")
         return Backward(bags, upstream, handles)
     if not (defer or transport.distance is Distance.NETWORK) or names(gradients) not in ((), ("weight",)):
         return None

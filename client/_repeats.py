@@ -30,7 +30,7 @@ def _has_fewer_rows(bags: Bags, number: int) -> bool:
     if bags.dtype.itemsize < 4:  # such rows are only copied here, since the server sums them more exactly
         is_plain = not (spans.has_offsets[number] or bags.is_weighted[number]) and bags.paddings[number] < 0
         return is_plain and spans.ids[number] == count
-    if min(spans.ids[number], bags.tables[number].shape[0]) <= count:
+    if min(spans.ids[number], bags.heights[number]) <= count:
         return True
     ids = bags.ids[spans.ids_of(number)]
     return _count_distinct(ids[: _SAMPLE * count]) <= count and _count_distinct(ids) <= count
@@ -76,7 +76,7 @@ class _Width:
             factors = np.concatenate([bags.weights[part] for part in parts])
 
         # Ids of all these tables in one range, so that one sort groups them.
-        bases = np.array(list(itertools.accumulate([bags.tables[each].shape[0] for each in chosen], initial=0)))
+        bases = np.array(list(itertools.accumulate([bags.heights[each] for each in chosen], initial=0)))
         keys = ids + np.repeat(bases[:-1], sizes)
         if max(bags.paddings) >= 0:
             kept = ids != np.repeat([bags.paddings[each] for each in chosen], sizes)
@@ -139,7 +139,7 @@ class Repeats:
     @classmethod
     def _find(cls, bags: Bags) -> "Repeats | None":
         elements = sum(count * width for count, width in zip(bags.spans.bags, bags.widths, strict=True))
-        keys = sum(table.shape[0] for table in bags.tables) << len(bags.ids).bit_length()
+        keys = sum(bags.heights) << len(bags.ids).bit_length()
         is_alike = all(table.dtype == bags.dtype and table.shape[1] for table in bags.tables)
         if elements * bags.dtype.itemsize < LARGE_BYTES or keys >= 2**63 or not is_alike or not bags.is_valid:
             return None

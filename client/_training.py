@@ -39,7 +39,7 @@ class TrainingCalls:
         grad_output: Tensor,
         /,
         *,
-        gradients: Names = (),
+        gradients: Names | Handles = (),
         defer: bool = False,
         timeout: float | None = None,
         **arguments: Any,
@@ -47,7 +47,7 @@ class TrainingCalls:
         """As `backward`, but the gradients are added to those of trainable parameters, exactly once.
 
         `gradients` names the inputs to add to: by default all that are trainable. For "embedding_bags" the arguments
-        are those of `embedding_bags`.
+        are those of `embedding_bags`, and `gradients` lists handles.
 
         With `defer`, a lookup's backward pass may be copied and held back. Those that are held share one call, which
         travels with the next `sync`, `scale` or `step` of their tables, and whose failure that raises.
@@ -60,7 +60,7 @@ class TrainingCalls:
             request, handles = backward.request(session.transport), backward.handles
         else:
             trainable = {name: each for name, each in arguments.items() if isinstance(each, Handle) and each.trainable}
-            wanted = list(names(gradients) or trainable)
+            wanted = list(names(gradients) or trainable)  # type: ignore[arg-type]
             if not wanted or not trainable.keys() >= set(wanted):
                 raise InvalidArgument(
                     f"accumulate adds to handles that were put as trainable, of which the call has {list(trainable)}; "

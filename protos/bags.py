@@ -2,9 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 
+from .errors import InvalidArgument
+from .indices import check_below, check_offsets
 from .tensors import Array
 
 MODES = "sum", "mean", "max"
@@ -16,7 +19,7 @@ class Spans:
     def __init__(
         self, bags: Sequence[int], ids: Sequence[int], has_offsets: Sequence[int], heights: Sequence[int]
     ) -> None:
-        self.bags, self.ids, self.has_offsets = bags, ids, has_offsets
+        self.bags, self.ids, self.has_offsets, self.heights = bags, ids, has_offsets, heights
         *self.first_ids, self.all_ids = itertools.accumulate(ids, initial=0)
         offsets = [count if has else 0 for count, has in zip(bags, has_offsets, strict=True)]
         *self.first_offsets, self.all_offsets = itertools.accumulate(offsets, initial=0)
@@ -30,6 +33,22 @@ class Spans:
 
     def offsets_of(self, feature: int) -> slice:
         return slice(self.first_offsets[feature], self.first_offsets[feature] + self.bags[feature])
+
+    def ids_in(self, feature: int, ids: Array) -> Array:
+        """A feature's own: a vector if it has offsets, and else a row for each bag."""
+        bags, own = self.bags[feature], ids[self.ids_of(feature)]
+        return own if self.has_offsets[feature] else own.reshape(bags, len(own) // max(1, bags))
+
+    def explain(self, ids: Array, offsets: Array, prefix: str = "") -> NoReturn:
+        """Why it does not `admit` them."""
+        for feature, height in enumerate(self.heights):
+            try:
+                check_below("ids", self.ids_in(feature, ids), height, f"its table has {height} rows")
+                if self.has_offsets[feature]:
+                    check_offsets(offsets[self.offsets_of(feature)], self.ids[feature])
+            except InvalidArgument as error:
+                raise InvalidArgument(f"{prefix}in feature {feature}, {error}") from None
+        raise InvalidArgument(f"{prefix}the ids or offsets changed during the call.")
 
     def admit(self, ids: Array, offsets: Array) -> bool:
         """Whether all of these int64 ids are in their tables, and each feature's offsets rise from 0 within its ids."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch.nn.functional as _local
 
+from ._bags import embedding_bags
 from ._clients import default_client
 from ._embeddings import embedding, embedding_bag, one_hot
 from ._losses import cross_entropy, linear_cross_entropy, log_softmax, nll_loss
@@ -32,6 +33,7 @@ __all__ = [
     "default_client",
     "embedding",
     "embedding_bag",
+    "embedding_bags",
     "joinable",
     "linear_cross_entropy",
     "log_softmax",

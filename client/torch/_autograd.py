@@ -88,6 +88,10 @@ class Rule:
         arrays = self.client.backward(self.op, upstream, gradients=names, **self._backward_arguments(saved))
         return {name: to_gradient(arrays[name], self.wanted[name]) for name in names}
 
+    def call_accumulate(self, upstream: Tensor, saved: Tensors, names: Sequence[str]) -> None:
+        """Lookups wait in the SDK, so that all of a model's share one call."""
+        self.client.accumulate(self.op, upstream, gradients=names, defer=True, **self._backward_arguments(saved))
+
     def accumulate(self, upstream: Tensor, saved: Tensors, reached: Sequence[bool]) -> list[Tensor | None]:
         """Add to the gradients of those `trained` that this backward pass is for. Autograd gets a zero for each."""
         for parameter, steps in self._steps:
@@ -95,7 +99,7 @@ class Rule:
                 raise Conflict(f"{self.op}: the parameter {parameter.name!r} was stepped between forward and backward.")
         due = {name: each for (name, each), is_due in zip(self.trained.items(), reached, strict=True) if is_due}
         if names := [name for name, parameter in due.items() if parameter.open_gradient(upstream.device)]:
-            self.client.accumulate(self.op, upstream, gradients=names, **self._backward_arguments(saved))
+            self.call_accumulate(upstream, saved, names)
         is_sparse = bool(self.attributes.get("sparse"))  # as DDP then expects
         return [each.zero_for_autograd(is_sparse) if name in due else None for name, each in self.trained.items()]
 

@@ -114,7 +114,7 @@ def saving_slowly(server, client, table, *stuck):
 def full(slow_server, run):
     """A client, and a table that takes 88% of its server's memory."""
     with connect(slow_server.address, run=run) as client:
-        yield client, client.put("table", Normal((int(0.44 * LIMIT) // 256, 64)), trainable=True)
+        yield client, client.put("table", Normal((int(0.88 * LIMIT) // 256, 64)), trainable=True)
         client.delete("table")
     slow_server.wait_until_idle()
 

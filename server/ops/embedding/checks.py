@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from lossd.protos.errors import InvalidArgument
+from lossd.protos.indices import check_offsets
 from lossd.protos.tensors import Array, Shape, Spec
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import Specs, agree
-from lossd.server.ops.core.indices import element
 from lossd.server.ops.core.stages import count, sizes
 
 SPARSE_INDICES, SPARSE_VALUES = "grad_weight.indices", "grad_weight.values"
@@ -86,12 +85,6 @@ def _bags(inputs: Specs, attributes: Attributes, problems: list[str]) -> Shape |
 
 def bounds_of(offsets: Array, length: int, include_last: bool) -> Array:
     """Check the offsets, and return where each bag starts and the last one ends."""
-    if len(offsets) and offsets[0] != 0:
-        raise InvalidArgument(f"{element('offsets', offsets, 0)}, but the first bag must start at 0.")
-    if (drops := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
-        later, earlier = element("offsets", offsets, drops[0] + 1), element("offsets", offsets, drops[0])
-        raise InvalidArgument(f"{later} and {earlier}, but offsets must not decrease.")
-    if len(offsets) and offsets.item(-1) > length:
-        raise InvalidArgument(f"{element('offsets', offsets, len(offsets) - 1)}, but input has only {length} indices.")
+    check_offsets(offsets, length)
     bounds = offsets.astype(np.int64)
     return bounds if include_last else np.append(bounds, length if len(offsets) else 0)

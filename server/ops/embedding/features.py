@@ -11,13 +11,11 @@ from lossd.protos.errors import InvalidArgument
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Feature
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, gradient_of, numbered
-from lossd.server.ops.core.indices import check_below
 from lossd.server.ops.core.stages import grouped, in_one_piece, row_cost
 from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stages
 
 from . import fused
-from .checks import bounds_of
 from .lookups import Lookups
 
 GRAD_OF_WEIGHTS = gradient_of("per_sample_weights")
@@ -112,7 +110,7 @@ class Features:
         ids = arrays["input"].astype(np.int64, copy=False)
         offsets = arrays.get("offsets", _NO_OFFSETS).astype(np.int64, copy=False)
         if not layout.spans.admit(ids, offsets):
-            self._explain(layout, arrays)
+            layout.spans.explain(arrays["input"], arrays.get("offsets", offsets))
         weights = arrays.get("per_sample_weights", _NO_OFFSETS).astype(self.dtype, copy=False)
         bags = fused.Bags(layout.matrix, ids, offsets, weights, pooled)
         return (self._backward if is_backward else self._forward)(layout, bags, arrays, results)
@@ -130,17 +128,6 @@ class Features:
             raise InvalidArgument(f"flat_size is {pooled}, but the features' sizes need {layout.end}.")
         self._last = sizes, layout
         return layout
-
-    def _explain(self, layout: Layout, arrays: Arrays) -> None:
-        for number, height in enumerate(self.heights):
-            inputs = self._inputs_of(number, layout, arrays)
-            try:
-                check_below("ids", inputs["input"], height, f"its table has {height} rows")
-                if "offsets" in inputs:
-                    bounds_of(inputs["offsets"], len(inputs["input"]), include_last=False)
-            except InvalidArgument as error:
-                raise InvalidArgument(f"in feature {number}, {error}") from None
-        raise InvalidArgument("the ids or offsets changed during the call.")
 
     def _forward(self, layout: Layout, bags: fused.Bags, arrays: Arrays, results: Mapping[str, Any]) -> Stages:
         if self.batch_size is None:
@@ -192,8 +179,7 @@ class Features:
     def _inputs_of(self, number: int, layout: Layout, arrays: Arrays) -> dict[str, Array]:
         """Those of an embedding_bag."""
         options, spans = self.options[number], layout.spans
-        shape = (-1,) if options.has_offsets else (spans.bags[number], spans.ids[number] // max(1, spans.bags[number]))
-        inputs = {"input": arrays["input"][spans.ids_of(number)].reshape(shape)}
+        inputs = {"input": spans.ids_in(number, arrays["input"])}
         if options.has_offsets:
             inputs["offsets"] = arrays.get("offsets", _NO_OFFSETS)[spans.offsets_of(number)]
         if "per_sample_weights" in arrays and options.mode == "sum":

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lossd.protos.indices import check_below
 from lossd.protos.tensors import Array, Spec
 from lossd.server.kernels import Backend, DeviceArray, Feature, Shared, arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays
-from lossd.server.ops.core.indices import check_below
 from lossd.server.ops.core.stages import by_rows, in_one_piece, row_cost, running_bytes, sized
 from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stage, Stages

@@ -6,11 +6,11 @@ from collections.abc import Collection
 import numpy as np
 
 from lossd.protos.errors import InvalidArgument
+from lossd.protos.indices import check_below, element
 from lossd.protos.tensors import Spec
 from lossd.server.kernels import Backend, DeviceArray
 from lossd.server.ops.core.attributes import Attribute, Attributes, Domain
 from lossd.server.ops.core.declaration import Arrays, Elements, Input, Op, Output, Program, Specs
-from lossd.server.ops.core.indices import check_below, element
 from lossd.server.ops.core.stages import by_rows, count, running_bytes, sized
 from lossd.server.scheduling.task import Stages
 

@@ -3,11 +3,11 @@
 import numpy as np
 
 from lossd.protos.errors import InvalidArgument
+from lossd.protos.indices import are_below, element
 from lossd.protos.tensors import FLOATS, Array, Shape, Spec
 from lossd.server.kernels import arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import Specs, agree, merged
-from lossd.server.ops.core.indices import are_below, element
 
 from .rows import class_axis
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lossd.protos.errors import InvalidArgument
-from lossd.protos.tensors import Array
+from .errors import InvalidArgument
+from .tensors import Array
 
 
 def are_below(indices: Array, limit: int) -> bool:
@@ -22,3 +22,14 @@ def check_below(name: str, indices: Array, limit: int, reason: str) -> None:
     if not are_below(indices, limit):
         wrong = element(name, indices, int(np.argmax((indices < 0) | (indices >= limit))))
         raise InvalidArgument(f"{wrong}, but must be from 0 to {limit - 1}, since {reason}.")
+
+
+def check_offsets(offsets: Array, length: int) -> None:
+    """Of bags among so many indices."""
+    if len(offsets) and offsets[0] != 0:
+        raise InvalidArgument(f"{element('offsets', offsets, 0)}, but the first bag must start at 0.")
+    if (drops := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+        later, earlier = element("offsets", offsets, drops[0] + 1), element("offsets", offsets, drops[0])
+        raise InvalidArgument(f"{later} and {earlier}, but offsets must not decrease.")
+    if len(offsets) and offsets.item(-1) > length:
+        raise InvalidArgument(f"{element('offsets', offsets, len(offsets) - 1)}, but input has only {length} indices.")
