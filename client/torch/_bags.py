@@ -49,7 +49,7 @@ def embedding_bags(
         chosen = ([each[number] for number in resident] for each in (inputs, tables, bags.modes, bags.paddings))
         own_inputs, own_tables, modes, paddings = chosen
         pooled = _look_up(own_inputs, own_tables, modes, [None if n < 0 else n for n in paddings], client, timeout)
-        parts = dict(zip(resident, pooled.split([bags.widths[number] for number in resident], 1), strict=True))
+        parts = dict(zip(resident, torch.split(pooled, [bags.widths[number] for number in resident], 1), strict=True))
     return torch.cat(
         [parts[n] if n in parts else _locally(bags, n, inputs[n], tables[n]) for n in range(len(tables))], 1
     )
@@ -65,7 +65,7 @@ def _stand_ins(tables: Any) -> Any:
 
 
 def _weights_of(given: Any) -> Any:
-    return given[2] if type(given) is tuple and len(given) == 3 else None
+    return given[-1] if type(given) is tuple and len(given) == 3 else None
 
 
 def _locally(bags: Bags, number: int, given: Any, table: Tensor) -> Tensor:

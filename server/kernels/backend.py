@@ -155,6 +155,7 @@ class Backend(Hashable, Protocol):
     units: int  # slices that it computes side by side, each as fast as one alone
     slice_bytes: int  # the most work in a batch or in a slice of a large request
     inline_bytes: int  # work that takes less time than handing it to another thread
+    helped_bytes: int  # work that the thread which submits it takes part in, and waits for
     fewest_channels_last: float  # see `depthwise`
     slice_flops: int  # the most work in a slice of matrix products
     tile_elements: int  # of a head's logits that a thread holds at a time

@@ -31,6 +31,10 @@ class WorkQueue(Generic[Item]):
     def __contains__(self, item: Item) -> bool:
         return item in self._small or item in self._large
 
+    def only_item(self) -> Item | None:
+        """If there is just one."""
+        return next(iter(self._small or self._large)) if len(self._small) + len(self._large) == 1 else None
+
     def add(self, item: Item, slices: int, slice_cost: int, batch_group: BatchGroup | None = None) -> None:
         if slices == 1 and slice_cost <= self._batch_cost:
             self._small[item] = slice_cost

@@ -46,7 +46,8 @@ class Scheduler:
         self._queue: WorkQueue[Job] = WorkQueue(backend.slice_bytes)
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
-        self._dispatch_due = self._closed = False
+        self._slice_ended = threading.Condition(self._lock)
+        self._dispatch_due = self._closed = self._is_helped = False
         self._last_source, self._overtaken_until = 0, 0.0
         self._threads = [
             threading.Thread(target=self._work, name="lossd-compute", daemon=True) for _ in range(backend.workers)
@@ -81,8 +82,11 @@ class Scheduler:
             with self._lock:
                 allowance -= self._queue.small_cost
                 batch = self._claim(self._queue.take_small()) if allowance > 0 else []
-                if self._queue:
+                brief = None if batch else self._brief_job()
+                if self._queue and not brief:
                     self._has_work.notify_all()
+            if brief and self._help_with(brief):
+                continue
             if not batch:
                 return
             ended = self._run(batch)
@@ -129,6 +133,37 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
+    def _brief_job(self) -> Job | None:
+        """The only one in the queue, if its stage is short enough for the loop to stand still meanwhile."""
+        if (job := self._queue.only_item()) and job.stage.is_even and not job.withheld:
+            return job if job.stage.slices * job.stage.slice_bytes <= self._backend.helped_bytes else None
+        return None
+
+    def _help_with(self, job: Job) -> bool:
+        """Take the place of one thread, which spares a caller in process several changes of thread.
+
+        Tells whether there is more to dispatch.
+        """
+        with self._lock:
+            if not self._has_more(job):  # the threads were quicker
+                return False
+            job.running += 1  # so that no thread ends the stage
+            self._is_helped = True
+            self._has_work.notify(min(self._backend.workers, job.stage.slices) - 1)
+        while True:
+            with self._lock:
+                if self._queue.only_item() is not job:
+                    self._is_helped = False
+                    self._slice_ended.wait_for(lambda: job.running == 1 or job in self._queue)
+                    job.running -= 1
+                    has_ended = job not in self._queue
+                    break
+                batch = self._claim(self._queue.take())
+            self._run(batch)
+        if has_ended and self._advance(job):
+            self._deliver([job])
+        return bool(self._queue)
+
     def _work(self) -> None:
         while batch := self._wait_for_batch():
             if ended := self._run(batch):
@@ -141,7 +176,7 @@ class Scheduler:
         with self._lock:
             self._has_work.wait_for(lambda: self._queue or self._closed)
             batch = [] if self._closed else self._claim(self._queue.take())
-            if self._queue:  # as when this thread has just queued a job's next stage
+            if self._queue and not self._is_helped:  # as when this thread has just queued a job's next stage
                 self._has_work.notify()
             return batch
 
@@ -168,6 +203,7 @@ class Scheduler:
             for job, _ in batch:
                 job.running -= 1
                 job.ended = now
+            self._slice_ended.notify()
             idle = [job for job, _ in batch if not job.running and not self._has_more(job)]
         return list(filter(self._advance, idle))
 

@@ -36,6 +36,9 @@ class Stage:
 
     batch_group: BatchGroup | None = None
 
+    is_even: bool = False
+    """Whether its time follows its bytes, at about the speed of memory, so that those tell a short stage."""
+
     late_results: Mapping[str, Spec] | None = None
     """Of a first stage: results whose size depends on values. Once admitted they join the others, before it runs."""
 

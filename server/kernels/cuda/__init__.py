@@ -35,7 +35,7 @@ class CudaBackend:
     fewest_channels_last = math.inf
     bag_loops: BagLoops | None = None
     units = 1  # its threads only overlap copies with kernels
-    inline_bytes = 0  # the event loop never waits for the device
+    inline_bytes = helped_bytes = 0  # the event loop never waits for the device
     # Products over this many rows and 16,384 classes are bound by the tensor cores, and not by their float32
     # results. More rows would leave too few slices for their copies to overlap the products of others.
     tile_elements, tile_rows = 32 * 1024**2, 2048

@@ -122,7 +122,7 @@ def in_parts(work: Callable[[Item], object], parts: Sequence[Item], cost: int) -
     def launch(index: int) -> Launch:
         return Launch(_call, functools.partial(work, parts[index]), {}, {}, {}, 0, joins=False)
 
-    return Stage(len(parts), cost, launch)
+    return Stage(len(parts), cost, launch, is_even=True)
 
 
 def in_one_piece(work: Callable[[], Item], cost: int) -> Generator[Stage, None, Item]:

@@ -11,7 +11,7 @@ from lossd.protos.errors import InvalidArgument
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Feature
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, gradient_of, numbered
-from lossd.server.ops.core.stages import grouped, in_one_piece, row_cost
+from lossd.server.ops.core.stages import grouped, in_one_piece
 from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stages
 
@@ -48,7 +48,7 @@ class Layout:
             first_offset, stride = spans.first_offsets[number] if has_offsets else -1, program.stride or width
             first_id, is_mean = spans.first_ids[number], mode == "mean"
             features.append((first_id, ids[number], first_offset, bags[number], start, stride, is_mean, padding))
-            costs.append(max(ids[number], bags[number]) * row_cost(width * program.dtype.itemsize))
+            costs.append(max(ids[number], bags[number]) * fused.cost_of_id(width, program.dtype))
             start += width if batch_size is not None else width * bags[number]
         self.matrix, self.costs, self.end = np.array(features, np.int64), costs, start
         self._program, self._backend = program, backend

@@ -7,7 +7,7 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, BagLoops
-from lossd.server.ops.core.stages import in_parts
+from lossd.server.ops.core.stages import in_parts, row_cost
 from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stage
 
@@ -35,6 +35,11 @@ class Piece(NamedTuple):
 
 def loops_for(backend: Backend, dtype: np.dtype[Any]) -> BagLoops | None:
     return backend.bag_loops if dtype in _REALS else None
+
+
+def cost_of_id(width: int, dtype: np.dtype[Any]) -> int:
+    """These loops take half the time for a byte that most kernels do."""
+    return row_cost(width * dtype.itemsize) // 2
 
 
 def pooling(loops: BagLoops, bags: Bags, tables: Sequence[Array], parts: Sequence[Sequence[Piece]], cost: int) -> Stage:
