@@ -234,7 +234,8 @@ class TrainingCalls:
         self, handles: list[Handle], rules: Mapping[Handle, messages.Rule], timeout: float | None
     ) -> None:
         job, step = self._session.job, OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules), not rules)
-        request = messages.StepRequest(tickets=step.tickets, rules=[rules[each] for each in handles if rules])
+        chosen = [rules[each] for each in handles if rules]
+        request = messages.StepRequest(tickets=step.tickets, rules=chosen if len(set(map(id, chosen))) > 1 else chosen[:1])
         job.open(step)
         try:
             job.close(step, self._session.ask_after_held(handles if rules else (), "Step", request, timeout).parameters)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, TypeAlias
 
 import torch
+import torch.distributed as distributed
 from torch import Tensor
 
 from lossd.client._client import Client
@@ -12,7 +13,7 @@ from lossd.protos.errors import Conflict, InvalidArgument, quoted
 
 from ._clients import default_client
 from ._compile import eager
-from ._internals import gets_gradient
+from ._internals import as_plain_tensors, gets_gradient, has_gradient_hooks
 from ._resident.parameter import Parameter
 from ._resident.view import View
 from ._tensors import Like, to_gradient, to_tensor
@@ -93,13 +94,19 @@ class Rule:
         self.client.accumulate(self.op, upstream, gradients=names, defer=True, **self._backward_arguments(saved))
 
     def accumulate(self, upstream: Tensor, saved: Tensors, reached: Sequence[bool]) -> list[Tensor | None]:
-        """Add to the gradients of those `trained` that this backward pass is for. Autograd gets a zero for each."""
+        """Add to the gradients of those `trained` that this backward pass is for.
+
+        Autograd gets a zero for each that DDP or a hook may wait for.
+        """
         for parameter, steps in self._steps:
             if parameter.handle.steps != steps:
                 raise Conflict(f"{self.op}: the parameter {parameter.name!r} was stepped between forward and backward.")
         due = {name: each for (name, each), is_due in zip(self.trained.items(), reached, strict=True) if is_due}
         if names := [name for name, parameter in due.items() if parameter.open_gradient(upstream.device)]:
             self.call_accumulate(upstream, saved, names)
+        if not (distributed.is_available() and distributed.is_initialized()):
+            with as_plain_tensors():
+                due = {name: parameter for name, parameter in due.items() if has_gradient_hooks(parameter)}
         is_sparse = bool(self.attributes.get("sparse"))  # as DDP then expects
         return [each.zero_for_autograd(is_sparse) if name in due else None for name, each in self.trained.items()]
 

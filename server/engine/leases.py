@@ -57,6 +57,7 @@ class Lease:
         found = list(map(store.own.get, residents.names))
         specs = [each.spec for each in found if each and not each.is_restored]
         if specs == residents.specs:
+            residents.specs[:] = specs  # which from now on are equal at a glance
             return found  # type: ignore[return-value]
         signature = self._plan.signature
         checked = [store.find_as_seen(each) for each in signature.residents.values()]

@@ -36,7 +36,7 @@ class Name(NamedTuple):
         return f"the parameter {quoted(self.name)}" + (f" of the run {quoted(self.run)}" if self.run else "")
 
 
-@dataclass
+@dataclass(slots=True)
 class Round:
     number: int = 0
     world_size: int = 0  # until a rank has come
@@ -163,6 +163,8 @@ class Parameter:
 
     def has_applied(self, ticket: pb.Ticket) -> bool:
         """Whether it is that of a write which has counted: in this round, or in one that its sequel has ended."""
+        if not self.round.writes and ticket.round == self.round.number:
+            return False
         its_round = self.round if ticket.round == self.round.number else self.last_round
         return (ticket.rank, ticket.sequence) in its_round.writes and (
             (ticket.incarnation, ticket.round, ticket.writer)
@@ -171,7 +173,16 @@ class Parameter:
 
     def check(self, ticket: pb.Ticket) -> Gradient:
         """Raises unless the ticket is for this round, and its holder is the only one with its rank."""
-        now, gradient = self.round, self.check_incarnation(ticket)
+        now, rank, size, writer = self.round, ticket.rank, ticket.world_size, ticket.writer
+        if (  # the usual case at a glance, since a step may have dozens of tickets
+            (ticket.incarnation, ticket.round, size, writer)
+            == (self.incarnation, now.number, now.world_size or size, now.writers.get(rank, writer))
+            and rank < size <= _MOST_RANKS
+            and self.gradient
+            and not (self.is_gone or self.joins.ranks)
+        ):
+            return self.gradient
+        gradient = self.check_incarnation(ticket)
         if ticket.rank in self.joins.ranks and self.joins.admits(ticket):
             raise Conflict(f"rank {ticket.rank} has joined, so it cannot train {self.name} until it calls rejoin.")
         if ticket.round != now.number:
@@ -214,6 +225,7 @@ class Parameter:
             raise Conflict(f"a call failed while adding to the gradient of {self.name}. Skip this step.")
 
     def enrol(self, ticket: pb.Ticket) -> None:
-        self.round.writers[ticket.rank], self.round.world_size = ticket.writer, ticket.world_size
-        if ticket.client:
-            self.round.clients.add(ticket.client)
+        now = self.round
+        now.writers[ticket.rank], now.world_size = ticket.writer, ticket.world_size
+        if client := ticket.client:
+            now.clients.add(client)

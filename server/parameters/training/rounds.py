@@ -51,6 +51,8 @@ class Rounds:
 
     async def step(self, message: messages.StepRequest) -> messages.StepResponse:
         rules = list(map(Rule.of, message.rules))
+        if len(rules) == 1:
+            rules *= len(message.tickets)
         if rules and len(rules) != len(message.tickets):
             raise InvalidArgument(f"there are {len(rules)} rules for {len(message.tickets)} tickets.")
         request = Request(self._store, "Step", message.tickets)
