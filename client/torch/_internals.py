@@ -20,7 +20,11 @@ check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_  # GradScal
 can_set_data = torch._has_compatible_shallow_copy_type  # which `Module.to` asks, or else it makes a new parameter
 BOOKKEEPING = "_version", "_is_view", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"  # of any tensor
 
-as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # a block in which subclasses intercept nothing
+# What DDP's broadcast of a module's parameters does with them in C++.
+BROADCAST_OPERATORS = {"aten::cat", "aten::copy_", "aten::detach", "aten::flatten_dense_tensors", "aten::view"}
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # a block in which subclasses intercept no function
+without_dispatch = torch._C._DisableTorchDispatch  # and one in which they intercept no operator
 _PLAIN: Any = torch._C.TensorBase
 
 
@@ -38,6 +42,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def active_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
+    """The one whose forward pass is running."""
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module
+
+
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version
@@ -53,7 +62,7 @@ def implicit_softmax_dim(function: str, ndim: int, stacklevel: int) -> int:
 
 
 class TensorSubclass(Tensor):
-    """`torch.compile` does not trace it, and its `own_` methods reach what it overrides."""
+    """`torch.compile` does not trace it, and `own` and `set_own` reach the properties that it overrides."""
 
     def __init_subclass__(cls) -> None:
         torch._dynamo.config.nontraceable_tensor_subclasses.add(cls)

@@ -26,9 +26,9 @@ def give_up_claimed(optimizer: Optimizer) -> list[Parameter]:
     kept = []
     for group in optimizer.param_groups:
         for index, each in reversed([pair for pair in enumerate(group["params"]) if isinstance(pair[1], View)]):
-            if not isinstance(each, Parameter):
+            if each is not each.parameter:
                 each.refuse("an optimizer, which needs the parameter itself,")
-            if each.claim and each.claim.optimizer():
+            if each.stepping.claim and each.stepping.claim.optimizer():
                 for name in group.keys() & {"params", "param_names"}:
                     del group[name][index]
                 optimizer.state.pop(each, None)
@@ -41,9 +41,9 @@ def give_up_claimed(optimizer: Optimizer) -> list[Parameter]:
 def check_claimants_step(optimizer: Optimizer) -> None:
     """An optimizer that was forgotten must not keep a parameter from training."""
     for parameter, calls in (given_up := _given_up.get(optimizer, {})).items():
-        if parameter.claim.calls == calls and parameter.grad is not None:
+        if parameter.stepping.claim.calls == calls and parameter.grad is not None:
             raise Conflict(
                 f"{parameter.label} is both in this {type(optimizer).__name__} and in a remote.Optimizer that has not "
                 "stepped since this one did. Leave it out of this one, or delete the other and make this one again."
             )
-        given_up[parameter] = parameter.claim.calls
+        given_up[parameter] = parameter.stepping.claim.calls

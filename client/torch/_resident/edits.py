@@ -41,6 +41,8 @@ def _draw(
 
 @View.implements(Tensor.copy_)
 def _copy(view: View, source: Any, non_blocking: bool = False) -> View:
+    if isinstance(source, Placeholder) and source.copy_of is not None:
+        source = source.original("copy_")
     if isinstance(source, View) and source.parameter is view.parameter and source.rows is view.rows:
         return view
     if isinstance(source, Placeholder) and source.fill is not None:

@@ -1,5 +1,6 @@
 """A resident parameter's `grad`. It knows norms, finiteness, scaling and clamping, which is what training needs."""
 
+import enum
 import functools
 import math
 import weakref
@@ -14,12 +15,19 @@ from lossd.client._training import WRITE_GRACE_SECONDS
 from lossd.client.torch._internals import FOREACH, check_and_unscale
 from lossd.protos.errors import Conflict
 
-from .proxy import Placeholder, Proxy, implements, methods
+from .proxy import Placeholder, Proxy, implements, methods, one_element
 
 if TYPE_CHECKING:
     from .parameter import Parameter
 
 _UNBOUNDED = -math.inf, math.inf
+
+
+class State(enum.Enum):
+    ZERO = enum.auto()  # no backward pass has reached it
+    ON_SERVER = enum.auto()
+    SPENT = enum.auto()  # the server has freed it, and norms that were measured still hold
+    LOST = enum.auto()  # a backward pass has reached it since, whose terms were not sent
 
 
 class Gradient(Proxy):
@@ -36,20 +44,18 @@ class Gradient(Proxy):
     parameter: "weakref.ref[Parameter]"
     norms: dict[float, float]  # of g, by their order
     factor, bounds = 1.0, _UNBOUNDED
-    has_terms = False  # whether a backward pass has reached it. If not, g is zero
-    is_spent = False  # the server no longer has it, so later terms were not sent
+    state = State.ZERO
 
     @classmethod
     def zero(cls, parameter: "Parameter", device: torch.device) -> "Gradient":
-        gradient = cls.like(
-            torch.empty((), dtype=parameter.dtype, device=device), parameter.shape, f"the gradient of {parameter.label}"
-        )
+        shape, dtype, _, label = parameter.facts
+        gradient = cls.like(_element(dtype, device), shape, f"the gradient of {label}")
         gradient.parameter, gradient.norms = weakref.ref(parameter), {}
         return gradient
 
     @property
     def is_on_server(self) -> bool:
-        return self.has_terms and not self.is_spent
+        return self.state is State.ON_SERVER
 
     @property
     def data(self) -> "Gradient":
@@ -60,37 +66,39 @@ class Gradient(Proxy):
         if value is not self and not (isinstance(value, Placeholder) and value.copy_of is self):
             self.refuse("setting data")
 
-    def owner(self) -> "Parameter":
-        """For a call to the server, which must still have this gradient."""
-        if self.is_spent or (parameter := self.parameter()) is None:
+    def revision(self) -> object:
+        return self.state, self.factor, self.bounds
+
+    def converted(self, element: Tensor) -> Placeholder:
+        return _GradientCopy.copying(self, element)
+
+    def check_kept(self) -> "Parameter":
+        """Returns its parameter, for a call to the server."""
+        if self.state in (State.SPENT, State.LOST) or (parameter := self.parameter()) is None:
             raise Conflict(
-                f"{self.label} is gone: the server frees it at a step, where PyTorch would keep it until zero_grad(). "
-                "Read it before the step, and call zero_grad() before the next step's first backward pass."
+                f"{self.label} is gone: the server frees it at a step, where PyTorch would keep it until "
+                "zero_grad(). Read it before the step, and call zero_grad() before the next step's first backward pass."
             )
         return parameter
 
     def expect_terms(self) -> None:
         """A backward pass is about to add to it."""
-        if self.is_on_server and (self.norms or self.factor != 1 or self.bounds != _UNBOUNDED):
+        if self.state in (State.SPENT, State.LOST):
+            self.reset(State.LOST)
+        elif self.state is State.ZERO:
+            self.reset(State.ON_SERVER)
+        elif self.norms or self.factor != 1 or self.bounds != _UNBOUNDED:
             send_changes([self])
-        if not self.has_terms:
-            self.factor, self.bounds, self.norms = 1.0, _UNBOUNDED, {}
-        self.has_terms = True
 
-    def spend(self) -> None:
-        """Its norms stay known, if they were."""
-        self.is_spent, self.has_terms = True, False
-        if self.bounds != _UNBOUNDED:
-            self.norms = {}
+    def reset(self, state: State) -> None:
+        self.state, self.factor, self.bounds, self.norms = state, 1.0, _UNBOUNDED, {}
 
     def measure(self, order: float) -> float:
-        if not self.has_terms and not self.is_spent:
+        if self.state is State.ZERO:
             return 0.0 * self.factor
-        if order not in self.norms or self.bounds != _UNBOUNDED or self.has_terms == self.is_spent:
-            parameter = self.owner()
-            parameter.catch_up()
-            self.owner()
-            _measure([each for each in parameter.cohort_gradients() if each.is_on_server], order)
+        if order not in self.norms or self.bounds != _UNBOUNDED:
+            self.check_kept().catch_up()
+            _measure([each for each in self.check_kept().cohort_gradients() if each.is_on_server], order)
         return self.norms[order] * abs(self.factor)
 
     def scale_by(self, factor: float) -> "Gradient":
@@ -101,16 +109,33 @@ class Gradient(Proxy):
         return self
 
 
+class _GradientCopy(Placeholder):
+    """As in `grad.float().norm()`."""
+
+    advice = "It can be measured as the gradient can."
+
+    def measure(self, order: float) -> float:
+        original = self.original("measuring")
+        assert isinstance(original, Gradient)
+        return original.measure(order)
+
+
+@functools.cache
+@torch.inference_mode(False)
+def _element(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return one_element(0, dtype, device)
+
+
 def send_changes(gradients: Sequence[Gradient]) -> None:
     """Have the server scale and clamp them, after which they can be added to again."""
     if gradients:
-        handles = {each.owner().handle: each for each in gradients}
+        handles = {each.check_kept().handle: each for each in gradients}
         factors = {handle: each.factor for handle, each in handles.items()}
         bounds = {handle: each.bounds for handle, each in handles.items() if each.bounds != _UNBOUNDED}
         with uninterrupted(WRITE_GRACE_SECONDS):
-            gradients[0].owner().client.scale(factors, bounds=bounds)
+            gradients[0].check_kept().client.scale(factors, bounds=bounds)
             for each in gradients:
-                each.factor, each.bounds, each.norms = 1.0, _UNBOUNDED, {}
+                each.reset(State.ON_SERVER)
 
 
 def send_clamps(gradients: Iterable[Gradient]) -> None:
@@ -120,9 +145,9 @@ def send_clamps(gradients: Iterable[Gradient]) -> None:
 
 def _measure(gradients: Sequence[Gradient], order: float) -> None:
     send_clamps(gradients)
-    handles = {each.owner().handle: each for each in gradients if order not in each.norms}
+    handles = {each.check_kept().handle: each for each in gradients if order not in each.norms}
     with uninterrupted(WRITE_GRACE_SECONDS):
-        found = gradients[0].owner().client.sync(handles, maximum=order == math.inf)
+        found = gradients[0].check_kept().client.sync(handles, maximum=order == math.inf)
         for gradient, size in zip(handles.values(), found, strict=True):
             gradient.norms[order] = size if order == math.inf else math.sqrt(size)
 
@@ -133,6 +158,7 @@ def _number(gradient: Gradient, what: str, value: Any) -> float:
     return float(value)
 
 
+@_GradientCopy.implements(torch.linalg.vector_norm)
 @Gradient.implements(torch.linalg.vector_norm)
 def _vector_norm(
     gradient: Gradient,
@@ -148,11 +174,13 @@ def _vector_norm(
     return torch.tensor(gradient.measure(ord), dtype=dtype or gradient.dtype, device=gradient.device)
 
 
+@_GradientCopy.implements(*methods("norm"))
 @Gradient.implements(*methods("norm"))
 def _norm(gradient: Gradient, p: Any = "fro", dim: Any = None, keepdim: bool = False, **options: Any) -> Tensor:
     return _vector_norm(gradient, 2 if p in ("fro", None) else p, dim, keepdim, **options)
 
 
+@_GradientCopy.implements(torch.linalg.norm)
 @Gradient.implements(torch.linalg.norm)
 def _linalg_norm(gradient: Gradient, ord: Any = None, *args: Any, **options: Any) -> Tensor:
     """Of a matrix, its other orders are no norms of the elements."""
@@ -193,8 +221,7 @@ def _zero(gradient: Gradient) -> Gradient:
     if (parameter := gradient.parameter()) is not None and parameter.grad is gradient:
         parameter.grad = None
         parameter.gradient = gradient
-    gradient.has_terms = gradient.is_spent = False
-    gradient.factor, gradient.bounds, gradient.norms = 1.0, _UNBOUNDED, {}
+    gradient.reset(State.ZERO)
     return gradient
 
 

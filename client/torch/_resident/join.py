@@ -65,6 +65,6 @@ class _Hook(JoinHook):
             client.rejoin([each.handle for each in parameters])
             for each, before in zip(parameters, steps, strict=True):
                 if each.handle.steps != before:
-                    each.stepped_by = OTHER_RANKS
-                    each.copies.outdate()
+                    each.stepping.stepped_by = OTHER_RANKS
+                    each.link.revision += 1
         self._has_joined = False

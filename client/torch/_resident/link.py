@@ -11,8 +11,9 @@ from torch import Tensor
 
 from lossd.client._client import Client
 from lossd.client._handles import Drawn, Handle
+from lossd.client.torch._internals import active_ddp
 from lossd.client.torch._tensors import to_dtype, to_tensor
-from lossd.protos.errors import Conflict, InvalidArgument, LossdError, NotFound, quoted
+from lossd.protos.errors import AlreadyExists, Conflict, InvalidArgument, LossdError, NotFound, quoted
 
 _RANK_VARIABLES = "RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"
 
@@ -45,10 +46,13 @@ class Link:
         group: distributed.ProcessGroup | None,
     ) -> None:
         self.name, self.client, self._group = name, client, group
+        self.has_group = False
         self._place, self._has_rank = {"rank": 0, "world_size": 1}, False
         self._handle: Handle | None = None
         self._postponed: list[Callable[[], object]] = []
-        self._is_replaced = False
+        self._is_replaced = self._is_catching_up = False
+        self.is_deleted = False
+        self.revision = 0  # counts the changes to its values that this process knows of
         self.is_new = False  # whether this process gives it its first values
         exists = str(exists).lower()
         self._take_rank()
@@ -85,9 +89,8 @@ class Link:
         if not self._has_rank and self._take_rank():
             self._postponed.clear()
             self._handle = self._attach_to_rank_0s()
-        postponed, self._postponed = self._postponed, []
-        for write in postponed:
-            write()
+        if self._postponed and not self._is_catching_up:
+            self._do_without_ranks()
         assert self._handle
         return self._handle
 
@@ -95,13 +98,21 @@ class Link:
     def nbytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
 
-    def others(self) -> list["Link"]:
+    def of_same_client(self) -> list["Link"]:
         """This process's links through the same client, this one included."""
         return list(_links[self.client].values())
 
     def keep_rank(self) -> None:
         """Once it trains, a process group that starts later is for something else."""
         self._has_rank = True
+
+    def check_ranks(self) -> None:
+        """The server's mean is over the parameter's ranks, whichever DDP's is over."""
+        if (ddp := active_ddp()) and (size := ddp.process_group.size()) != self.handle.world_size:
+            raise InvalidArgument(
+                f"the parameter {self.name!r} is shared by {self.handle.world_size} ranks, but DDP's group has {size}. "
+                "Give offload or Parameter the same process_group."
+            )
 
     def mark_replaced(self) -> None:
         self._is_replaced = True
@@ -118,18 +129,33 @@ class Link:
         return to_tensor(self.client.get(self.handle, rows=rows), torch.device("cpu"))
 
     def write(self, change: Callable[[], object]) -> None:
-        if self._postponed and not _has_process_group():
+        if self._postponed and not self._is_catching_up and not _has_process_group():
             self._postponed.append(change)
         else:
             change()
 
     def delete(self) -> None:
         self.client.delete(self.handle)
+        self.is_deleted = True
         _links[self.client].pop(self.name, None)
+
+    def _do_without_ranks(self) -> None:
+        """It is needed, and there is still no process group."""
+        self._is_catching_up = True
+        try:
+            while self._postponed:
+                self._postponed[0]()
+                del self._postponed[0]
+        except AlreadyExists as error:
+            raise AlreadyExists(
+                f"{error} If this is a rank of the job that made it, call init_process_group before you read it."
+            ) from None
+        finally:
+            self._is_catching_up = False
 
     def _take_rank(self) -> bool:
         if _has_process_group():
-            self._has_rank = True
+            self._has_rank = self.has_group = True
             self._place = {
                 "rank": distributed.get_rank(self._group),
                 "world_size": distributed.get_world_size(self._group),

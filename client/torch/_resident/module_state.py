@@ -20,7 +20,7 @@ _hooked: weakref.WeakSet[Module] = weakref.WeakSet()
 
 def note_parameter(module: Module, name: str, parameter: Tensor | None) -> None:
     if isinstance(parameter, Parameter):
-        parameter.is_in_module = True
+        parameter.stepping.is_in_module = True
         if module not in _hooked:
             _hooked.add(module)
             module.register_state_dict_post_hook(_save)  # type: ignore[no-untyped-call]
@@ -33,19 +33,23 @@ def _resident(module: Module, prefix: str, state: dict[str, Any]) -> Iterator[tu
             yield prefix + name, parameter
 
 
+@torch.inference_mode(False)  # whose tensors do not count their changes
+def _add_entry(state: dict[str, Any], key: str, parameter: Parameter) -> None:
+    parameter.catch_up()
+    if is_saved_by_reference(parameter):
+        state[key] = parameter.copies.watch(Reference.saving(parameter).as_tensor())
+    elif (tied := parameter.copies.among(state.values(), parameter.revision())) is not None:
+        state[key] = tied
+    else:
+        state[key] = parameter.copies.watch(fetched(parameter, parameter.get()), parameter.revision())
+
+
 def _save(module: Module, state: dict[str, Any], prefix: str, metadata: object) -> None:
     for key, parameter in _resident(module, prefix, state):
-        if state[key] is parameter:  # keep_vars=True
-            continue
-        parameter.catch_up()
-        if is_saved_by_reference(parameter):
-            state[key] = Reference.saving(parameter).as_tensor()
-        elif (tied := parameter.copies.among(state.values())) is not None:
-            state[key] = tied
-        else:
-            with torch.inference_mode(False):  # whose tensors do not count their changes
-                state[key] = fetched(parameter, parameter.get())
-            parameter.copies.watch(state[key])
+        if parameter.link.is_deleted:
+            del state[key]
+        elif state[key] is not parameter:  # as it is with keep_vars=True
+            _add_entry(state, key, parameter)
 
 
 def fetched(parameter: Parameter, values: Tensor) -> Tensor:
@@ -61,7 +65,7 @@ def _load(module: Module, state: dict[str, Any], prefix: str, *further: object) 
             if not isinstance(saved, View) or saved.parameter is not parameter:
                 saved.refuse("load_state_dict")
         elif Reference.inside(saved) or (isinstance(saved, Tensor) and saved.shape == parameter.shape):
-            parameter.copies.take_edited()
+            parameter.copies.forget_edited()
             parameter.link.write(parameter.attach)
             parameter.change(lambda parameter=parameter, saved=saved: _restore(parameter, saved))  # type: ignore[misc]
             state[key] = parameter

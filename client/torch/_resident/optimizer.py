@@ -17,10 +17,11 @@ from lossd.client.torch._internals import UnscalingOptimizer, hooks, mark_steppe
 from lossd.protos.errors import Conflict, InvalidArgument, LossdError
 
 from . import optimizer_state
-from .algorithms import ALGORITHMS, Group, defaults_of, named_algorithm, rule_of, settings_of
+from .algorithms import Group, defaults_of, rule_of
 from .claims import Claim, give_up_claimed
+from .groups import RemoteGroup
 from .parameter import Parameter, drop_gradients, form_cohort
-from .steps import OTHER_RANKS, Step, settle
+from .steps import OTHER_RANKS, Step, finish_open_steps
 from .view import View
 
 
@@ -30,17 +31,6 @@ def _tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 def _gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [grad for tensor in _tensors(optimizer) if (grad := tensor.grad) is not None]
-
-
-def _by_value(settings: Group) -> Group:
-    """Schedulers change a tensor in place, so two groups that shared one would each change it."""
-
-    def plain(value: Any) -> Any:
-        return (
-            tuple(map(plain, value)) if type(value) is tuple else value.item() if isinstance(value, Tensor) else value
-        )
-
-    return {name: plain(value) for name, value in settings.items()}
 
 
 def _reserve(rules: dict[Parameter, Group]) -> None:
@@ -63,7 +53,7 @@ def _expect_terms(cohort: "Iterable[weakref.ref[Parameter]]", reached: Tensor) -
         if (
             (each := member()) is not None
             and each.requires_grad
-            and (each.gradient is None or not each.gradient.has_terms)
+            and (each.gradient is None or not each.gradient.is_on_server)
         ):
             each.open_gradient(reached.device)
 
@@ -94,7 +84,7 @@ class Optimizer(UnscalingOptimizer):
         self.local, self._restart = local, checked_flag("restart", restart)
         self._claim = Claim(weakref.ref(self))
         self._steps: dict[Parameter, int] = {}  # of each remote parameter, as far as this optimizer knows
-        self._groups: list[tuple[Group, Group]] = []  # each with the settings that it follows, as they last were
+        self._groups: list[RemoteGroup] = []
         self._watched: dict[Tensor, torch.utils.hooks.RemovableHandle] = {}
         super().__init__(groups, dict(local.defaults) if local else {})
 
@@ -125,7 +115,7 @@ class Optimizer(UnscalingOptimizer):
         else:
             self._add_remote(listed, {name: value for name, value in param_group.items() if name != "params"})
         if any(parameter.handle.world_size > 1 for parameter in self._steps):
-            expect_terms = functools.partial(_expect_terms, next(iter(self._steps)).cohort)
+            expect_terms = functools.partial(_expect_terms, next(iter(self._steps)).stepping.cohort)
             for tensor in _tensors(self):
                 if tensor in self._watched:
                     self._watched[tensor].remove()
@@ -143,7 +133,7 @@ class Optimizer(UnscalingOptimizer):
     @eager
     def clip_grad_norm_(self, max_norm: float, *, error_if_nonfinite: bool = False) -> Tensor:
         """As `torch.nn.utils.clip_grad_norm_` of all its parameters, but local gradients may be sparse."""
-        settle(self._steps)
+        finish_open_steps(self._steps)
         grads = _gradients(self)
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         norm = torch.nn.utils.get_total_norm(
@@ -157,7 +147,7 @@ class Optimizer(UnscalingOptimizer):
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._claim.calls += 1
-        if settle(self._steps):  # so this is that step again
+        if finish_open_steps(self._steps):  # the caller repeats a step that raised, but was taken
             return None
         with torch.enable_grad():
             loss = closure and closure()
@@ -174,7 +164,8 @@ class Optimizer(UnscalingOptimizer):
         return loss
 
     def _update(self, scale: float) -> None:
-        self._follow()
+        for group in self._groups:
+            group.follow(self.param_groups[0])
         if not self._restart:
             _check_steps(self._known_steps(), "this optimizer")
 
@@ -197,9 +188,11 @@ class Optimizer(UnscalingOptimizer):
         The others keep both on the server: see `Client.save`.
         """
         try:
-            settle(self._steps)
+            finish_open_steps(self._steps)
         except LossdError:
-            if not any(each.open_step for each in self._steps):  # or the state before that step is still worth saving
+            if not any(
+                each.stepping.open_step for each in self._steps
+            ):  # or the state before that step is still worth saving
                 raise
         for hook in hooks(self, "state_dict", "pre"):
             hook(self)
@@ -210,7 +203,7 @@ class Optimizer(UnscalingOptimizer):
             "followed": [dict(followed) for _, followed in self._groups],
             "steps": {each.name: count for each, count in steps.items()},
         }
-        if in_modules := {each: count for each, count in steps.items() if each.is_in_module}:
+        if in_modules := {each: count for each, count in steps.items() if each.stepping.is_in_module}:
             stepped = {each: count for each, count in in_modules.items() if count}
             _check_steps(stepped, "this optimizer")
             state["remote"] = {each.name: optimizer_state.fetch(each) if each in stepped else {} for each in in_modules}
@@ -234,12 +227,8 @@ class Optimizer(UnscalingOptimizer):
         self._adopt_steps()
         if self.local:
             self.local.load_state_dict(state["local"])
-        for (group, followed), saved, saved_followed in zip(
-            self._groups, state["groups"], state["followed"], strict=True
-        ):
-            group.update(_by_value(saved))
-            followed.clear()
-            followed.update(_by_value(saved_followed))
+        for group, *saved in zip(self._groups, state["groups"], state["followed"], strict=True):
+            group.load(*saved)
         for hook in hooks(self, "load_state_dict", "post"):
             hook(self)
 
@@ -257,7 +246,8 @@ class Optimizer(UnscalingOptimizer):
 
     def _known_steps(self) -> dict[Parameter, int]:
         return {
-            each: each.handle.steps if each.stepped_by is OTHER_RANKS else count for each, count in self._steps.items()
+            each: each.handle.steps if each.stepping.stepped_by is OTHER_RANKS else count
+            for each, count in self._steps.items()
         }
 
     def _adopt_steps(self) -> None:
@@ -267,21 +257,12 @@ class Optimizer(UnscalingOptimizer):
         for each in parameters:
             if not isinstance(each, Parameter):
                 raise InvalidArgument(f"a remote group takes only remote Parameters; got a {type(each).__name__}.")
-        algorithm = named_algorithm(own.pop("algorithm", type(self.local) if self.local else "an unnamed algorithm"))
-        kind, defaults = ALGORITHMS[algorithm], dict(defaults_of(algorithm))
-        inherited, changing = self._inheritance() if type(self.local) is kind else ({}, set())
-        if unknown := own.keys() - defaults.keys() - {"name", "initial_lr"}:
-            raise InvalidArgument(f"{kind.__name__} has no setting {sorted(unknown)[0]!r}.")
-        self.defaults = self.defaults or defaults  # schedulers look here for a momentum, and then in every group
-        shared = self._shared_tensors(own)
-        group: Group = _by_value(self.defaults | defaults | inherited) | own | _by_value(shared)
-        group["algorithm"] = algorithm
-        first = self.local.param_groups[0] if self.local else {}
-        changing = changing - own.keys() | {name for name, value in shared.items() if value is first.get(name)}
-        group["params"] = self._claim_all(
-            [each for each in parameters if each.link.trainable], rule_of(algorithm, group)
-        )
-        self._groups.append((group, {name: group[name] for name in changing.intersection(settings_of(algorithm))}))
+        group = RemoteGroup.of(own, self.local, self.defaults, self.param_groups)
+        algorithm, trainable = group.settings["algorithm"], [each for each in parameters if each.link.trainable]
+        group.settings["params"] = self._claim_all(trainable, rule_of(algorithm, group.settings))
+        self._groups.append(group)
+        # Schedulers look here for a momentum, and then in every group.
+        self.defaults = self.defaults or dict(defaults_of(algorithm))
 
     def _claim_all(self, parameters: list[Parameter], rule: Group) -> list[Parameter]:
         steps = dict(self._steps)
@@ -293,29 +274,7 @@ class Optimizer(UnscalingOptimizer):
         self._steps = steps
         form_cohort(list(steps))
         for each in parameters:
-            each.claim = self._claim
+            each.stepping.claim = self._claim
         if self.local:
             give_up_claimed(self.local)
         return parameters
-
-    def _shared_tensors(self, settings: Group) -> Group:
-        """Those of the settings that are another group's tensor, such as its learning rate."""
-        others = {id(value) for group in self.param_groups for value in group.values() if isinstance(value, Tensor)}
-        return {name: value for name, value in settings.items() if id(value) in others}
-
-    def _inheritance(self) -> tuple[Group, set[str]]:
-        """The local optimizer's settings, and those of them that its first group stands for."""
-        assert self.local
-        defaults, (first, *others) = self.local.defaults, self.local.param_groups
-        at_start = first | {"lr": first.get("initial_lr", first["lr"])}
-        shown = {name for name in defaults if not others or at_start[name] == defaults[name]}
-        return defaults | {name: first[name] for name in shown}, shown
-
-    def _follow(self) -> None:
-        """Pass on changes to the first local group, as by a scheduler of `local`, unless a remote group has its own."""
-        for group, followed in self._groups:
-            for name, last in list(followed.items()):
-                if "initial_lr" in group or group[name] != last:
-                    del followed[name]
-                else:
-                    group[name] = followed[name] = _by_value(self.param_groups[0])[name]

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lossd.client import OptimizerState
@@ -34,6 +35,15 @@ def _with_count(state: State, algorithm: str, steps: int) -> State:
     return state
 
 
+def is_mirror(state: State, parameter: Parameter) -> bool:
+    """Whether it is just what `mirror` would make it."""
+    handle = parameter.handle
+    for name in handle.state_names:
+        if type(state.get(name)) is not ServerState:
+            return False
+    return len(state) <= len(handle.state_names) + 1 and float(state.get("step", handle.steps)) == handle.steps
+
+
 def mirror(optimizer: Optimizer, parameter: Parameter, algorithm: str) -> None:
     """Show in `optimizer.state` what the server holds. Tools take an optimizer without state for a new one."""
     handle = parameter.handle
@@ -41,21 +51,27 @@ def mirror(optimizer: Optimizer, parameter: Parameter, algorithm: str) -> None:
         state = optimizer.state[parameter]
         shape = parameter.shape[:1] if algorithm == "rowwiseadagrad" else parameter.shape
         for name in handle.state_names:
-            if not isinstance(state.get(name), ServerState) or state[name].shape != shape:
+            if type(state.get(name)) is not ServerState or state[name].shape != shape:
                 element = one_element(0, parameter.dtype, parameter.device)
                 state[name] = ServerState.like(element, shape, f"{name} of {parameter.label}")
-        _with_count(state, algorithm, handle.steps)
+        if type(count := state.get("step")) is Tensor:
+            count.fill_(handle.steps)
+        else:
+            _with_count(state, algorithm, handle.steps)
 
 
+@torch.inference_mode(False)  # whose tensors do not count their changes
 def fetch(parameter: Parameter) -> State:
     """The tensors, or a reference under each of their names."""
+    handle = parameter.handle
     if is_saved_by_reference(parameter):
-        handle = parameter.handle
-        reference = Reference.saving(parameter) if handle.state_names else Reference.empty(parameter)
-        return _with_count({name: reference.as_tensor() for name in handle.state_names}, handle.algorithm, handle.steps)
-    algorithm, steps, arrays = parameter.client.get_optimizer_state(parameter.handle)
-    tensors = {name: fetched(parameter, to_tensor(array, torch.device("cpu"))) for name, array in arrays.items()}
-    return _with_count(tensors, algorithm, steps)
+        tensors = {name: Reference.saving(parameter).as_tensor() for name in handle.state_names}
+    else:
+        arrays = parameter.client.get_optimizer_state(handle).arrays
+        tensors = {name: fetched(parameter, to_tensor(array, torch.device("cpu"))) for name, array in arrays.items()}
+    parameter.stepping.copies.edited()  # which frees those of earlier state dicts
+    watched = {name: parameter.stepping.copies.watch(tensor) for name, tensor in tensors.items()}
+    return _with_count(watched, handle.algorithm, handle.steps)
 
 
 def materialize(parameter: Parameter, state: State) -> State:
@@ -89,4 +105,5 @@ def upload(optimizer: Optimizer, parameter: Parameter, algorithm: str, state: St
     else:
         steps = int(state.get("step", 1))
         parameter.client.set_optimizer_state(parameter.handle, OptimizerState(algorithm, steps, arrays))
-    parameter.stepped_by = weakref.ref(optimizer)
+    parameter.stepping.stepped_by = weakref.ref(optimizer)
+    parameter.stepping.copies.forget_edited()

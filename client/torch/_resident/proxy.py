@@ -2,13 +2,20 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from lossd.client.torch._compile import eager
-from lossd.client.torch._internals import BOOKKEEPING, TensorSubclass, as_plain_tensors, can_set_data
+from lossd.client.torch._internals import (
+    BOOKKEEPING,
+    BROADCAST_OPERATORS,
+    TensorSubclass,
+    as_plain_tensors,
+    can_set_data,
+    without_dispatch,
+)
 from lossd.protos.errors import InvalidArgument
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -33,6 +40,13 @@ def methods(*names: str) -> list[Any]:
     return [each if callable(each) else each.__get__ for each in found]
 
 
+class Facts(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    label: str  # what messages call it
+
+
 class Proxy(TensorSubclass):
     """It stores one element, so that PyTorch's C++ sees the right type and device and DDP has next to nothing to send.
 
@@ -40,13 +54,12 @@ class Proxy(TensorSubclass):
     """
 
     advice: ClassVar[str]  # for whoever calls a function that it refuses
-    label: str  # what messages call it
-    whole_shape: torch.Size
+    facts: Facts
 
     @classmethod
     def like(cls, element: Tensor, shape: Iterable[int], label: str) -> Self:
         proxy = cls.of(element)
-        proxy.whole_shape, proxy.label = torch.Size(shape), label
+        proxy.facts = Facts(torch.Size(shape), element.dtype, element.device, label)
         return proxy
 
     @classmethod
@@ -71,6 +84,15 @@ class Proxy(TensorSubclass):
             proxy.refuse(name)
         return handler(*args, **kwargs or {})
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        """For the few functions that go straight to C++, such as `torch.tensor`."""
+        if func.name() not in BROADCAST_OPERATORS:
+            next(_proxies([*args, *(kwargs or {}).values()])).refuse(func.name())
+        return run_on_element(func, *args, **kwargs or {})
+
     def refuse(self, what: str, advice: str | None = None) -> NoReturn:
         raise InvalidArgument(
             f"{what} cannot use {self.label}, whose values are on a lossd server. {advice or self.advice}"
@@ -78,13 +100,27 @@ class Proxy(TensorSubclass):
 
     def converted(self, element: Tensor) -> "Proxy":
         """What `to` gives, if the type or the device changes."""
-        copy = Placeholder.like(element, self.shape, f"a copy of {self.label}")
-        copy.copy_of = self
-        return copy
+        return Placeholder.copying(self, element)
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self.whole_shape
+        return self.facts.shape
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.facts.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.facts.device
+
+    @property
+    def label(self) -> str:
+        return self.facts.label
+
+    def revision(self) -> object:
+        """It changes when the values do."""
+        return None
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.label} on a lossd server: {tuple(self.shape)} of {self.dtype}, for {self.device}>"
@@ -106,19 +142,33 @@ class Placeholder(Proxy):
     fill: float | None = None  # of every element
     copy_of: Proxy | None = None  # with neither of the two, the values are undefined
 
+    copied_revision: object = None
+
+    @classmethod
+    def copying(cls, original: Proxy, element: Tensor) -> Self:
+        copy = cls.like(element, original.shape, f"a copy of {original.label}")
+        copy.copy_of, copy.copied_revision = original, original.revision()
+        return copy
+
     def converted(self, element: Tensor) -> "Placeholder":
         copy = type(self).like(element, self.shape, self.label)
-        copy.fill, copy.copy_of = self.fill, self.copy_of
+        vars(copy).update(vars(self), facts=copy.facts)
         return copy
+
+    def original(self, what: str) -> Proxy | None:
+        """What it is a copy of. Since nothing was copied, that must not have changed."""
+        if self.copy_of is not None and self.copy_of.revision() != self.copied_revision:
+            self.refuse(what, "They have changed since the copy was asked for. To keep values, fetch them with get().")
+        return self.copy_of
 
 
 def one_element(ndim: int, dtype: torch.dtype, device: torch.device | str) -> Tensor:
-    """NaN, so that it passes for no value if code ever reaches it."""
-    return torch.full((1,) * ndim, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
+    """NaN, and with an axis more than the whole, so that it passes for no value and takes no gradient of the whole."""
+    return torch.full((1,) * (ndim + 1), torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=device)
 
 
 def run_on_element(function: Any, *args: Any, **kwargs: Any) -> Any:
-    with as_plain_tensors():
+    with as_plain_tensors(), without_dispatch():
         return function(*args, **kwargs)
 
 
@@ -146,10 +196,13 @@ def _on_meta(function: Any, proxy: Proxy, *args: Any, **kwargs: Any) -> Any:
     return function(torch.empty(proxy.shape, dtype=proxy.dtype, device="meta"), *args, **kwargs)
 
 
-def _convert(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _convert(function: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Also `local.to(proxy)`, which needs only the proxy's type and device."""
-    result: Tensor = run_on_element(function, tensor, *args, **kwargs)
-    return tensor.converted(result.detach()) if isinstance(tensor, Proxy) and result is not tensor else result
+    if isinstance(tensor, Proxy) and kwargs.get("copy"):
+        tensor.refuse("to with copy=True")
+    result = run_on_element(function, tensor, *args, **kwargs)
+    is_converted = isinstance(tensor, Proxy) and isinstance(result, Tensor) and result is not tensor
+    return tensor.converted(result.detach()) if is_converted else result  # type: ignore[attr-defined]
 
 
 def _filled(fill: float | None, proxy: Proxy, fill_value: float | None = None, **options: Any) -> Placeholder:
@@ -163,22 +216,19 @@ def _filled(fill: float | None, proxy: Proxy, fill_value: float | None = None, *
 def _register_common_functions() -> None:
     devices = "is_cpu", "is_cuda", "is_ipu", "is_maia", "is_meta", "is_mps", "is_mtia", "is_xla", "is_xpu"
     layouts = "layout", "is_sparse", "is_sparse_csr", "is_mkldnn", "is_nested", "is_quantized", "is_contiguous"
-    types = "dtype", "element_size", "itemsize", "is_floating_point", "is_complex", "is_signed"
+    types = "element_size", "itemsize", "is_floating_point", "is_complex", "is_signed"
     autograd = "requires_grad", "is_leaf", "grad_fn", "retains_grad", "is_inference", *BOOKKEEPING
-    makers = "new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"
-    for function in methods("device", "get_device", "__dir__", *devices, *layouts, *types, *autograd, *makers):
+    makers = "new_empty", "new_full", "new_ones", "new_zeros"
+    for function in methods("get_device", "__dir__", *devices, *layouts, *types, *autograd, *makers):
         implements(function)(functools.partial(run_on_element, function))
     for function in methods("size", "numel", "nelement", "dim", "ndim", "ndimension", "nbytes", "stride", "__len__"):
         Proxy.implements(function)(functools.partial(_on_meta, function))
-    for name in "to", "type_as", "cpu", "cuda", "xpu", "half", "bfloat16", "float", "double":
+    for name in "to", "type", "type_as", "cpu", "cuda", "xpu", "half", "bfloat16", "float", "double":
         implements(function := getattr(Tensor, name))(functools.partial(_convert, function))
-    for function, fill in {
-        torch.empty_like: None,
-        torch.full_like: None,
-        torch.zeros_like: 0,
-        torch.ones_like: 1,
-    }.items():
+    fills = {torch.empty_like: None, torch.full_like: None, torch.zeros_like: 0, torch.ones_like: 1}
+    for function, fill in fills.items():
         Proxy.implements(function)(functools.partial(_filled, fill))
+    Proxy.implements(Tensor.new_tensor)(lambda proxy, *args, **options: proxy.new_empty(0).new_tensor(*args, **options))
     implements(can_set_data)(lambda tensor, new: True)
     Proxy.implements(Tensor.contiguous)(lambda proxy, memory_format=None: proxy)
 

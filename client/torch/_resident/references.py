@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_64_hexdigest
+
+from lossd.protos.errors import InvalidArgument
 
 from .parameter import Parameter
 from .proxy import Proxy
@@ -24,7 +27,7 @@ class Reference(NamedTuple):
         if parameter.handle.is_from_file:
             return cls.empty(parameter)
         present = client.list_parameters()
-        others = {link.name: link.handle for link in parameter.link.others() if link.name in present}
+        others = {link.name: link.handle for link in parameter.link.of_same_client() if link.name in present}
         handles = others | {parameter.name: parameter.handle}
         return cls(
             client.run, client.save_once([each for each in handles.values() if not each.is_from_file]), parameter.name
@@ -40,11 +43,20 @@ class Reference(NamedTuple):
         if not isinstance(value, Tensor) or isinstance(value, Proxy) or value.shape != (_LENGTH,) or value.is_meta:
             return None
         text = bytes(value.to(torch.uint8).tolist())
-        return cls(**json.loads(text.removeprefix(_START))) if text.startswith(_START) else None
+        if not text.startswith(_START):
+            return None
+        checksum, _, fields = text.removeprefix(_START).rstrip().partition(b" ")
+        if checksum != xxh3_64_hexdigest(fields).encode():
+            raise InvalidArgument(
+                "an entry of the state dict named a checkpoint on a lossd server, and has been changed, as by "
+                "averaging. To compute with its values, use `lossd checkpoints export`."
+            )
+        return cls(**json.loads(fields))
 
     def as_tensor(self) -> Tensor:
         """Of one size, since safetensors holds only tensors and `torch.distributed.checkpoint` loads them in place."""
-        text = _START + json.dumps(self._asdict(), ensure_ascii=False).encode()
+        fields = json.dumps(self._asdict(), ensure_ascii=False).encode()
+        text = _START + xxh3_64_hexdigest(fields).encode() + b" " + fields
         return torch.tensor(list(text.ljust(_LENGTH)), dtype=torch.uint8, device="cpu")
 
     def restore(self, parameter: Parameter, part: str) -> None:
@@ -52,4 +64,4 @@ class Reference(NamedTuple):
 
 
 def is_saved_by_reference(parameter: Parameter) -> bool:
-    return parameter.is_saved_on_server or not parameter.is_small()
+    return parameter.is_saved_on_server or not parameter.may_be_copied()

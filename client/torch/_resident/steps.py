@@ -14,7 +14,7 @@ from lossd.client.torch._internals import version
 from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
 
 from .algorithms import Group
-from .gradient import Gradient, send_clamps
+from .gradient import Gradient, State, send_clamps
 from .parameter import Parameter
 
 OTHER_RANKS = object()  # as `stepped_by`: they have stepped it while this one had joined
@@ -22,13 +22,14 @@ OTHER_RANKS = object()  # as `stepped_by`: they have stepped it while this one h
 
 def is_stepped_by(parameter: Parameter, optimizer: Optimizer) -> bool:
     """Whether the server's optimizer state is this optimizer's."""
-    last = parameter.stepped_by
+    last = parameter.stepping.stepped_by
     return last is OTHER_RANKS or (isinstance(last, weakref.ref) and last() is optimizer)
 
 
-def settle(parameters: Iterable[Parameter]) -> bool:
+def finish_open_steps(parameters: Iterable[Parameter]) -> bool:
     """If the server has taken a step that raised, take its local half. Tells whether that was so."""
-    return any([each.catch_up() for each in parameters])  # noqa: C419  # each must
+    steps = {step for each in parameters if (step := each.stepping.open_step)}
+    return sum(step.settle() for step in steps) > 0
 
 
 class Step:
@@ -50,9 +51,15 @@ class Step:
         self._local = [(each, grad, 0 if grad is None else version(grad)) for each in local for grad in [each.grad]]
         self._is_open = self._is_taken = False
         gradients = {each: each.grad for each in rules}
-        for gradient in gradients.values():
+        for parameter, gradient in gradients.items():
+            parameter.catch_up()
             if gradient is not None:
-                gradient.owner()
+                gradient.check_kept()
+            if parameter.stepping.copies and parameter.stepping.copies.forget_edited():
+                raise Conflict(
+                    f"a state dict's entry for the optimizer state of {parameter.label} was changed in place, but "
+                    "that cannot reach the server. Use load_state_dict."
+                )
         # Other ranks may have a gradient where this one has none, and all must name the same parameters.
         self._remote = [
             each
@@ -108,14 +115,14 @@ class Step:
     def _set_open(self, is_open: bool) -> None:
         self._is_open = is_open
         for parameter in self._remote:
-            parameter.open_step = self if is_open else None
+            parameter.stepping.open_step = self if is_open else None
 
     def _end_round(self) -> None:
         self._is_taken = True
         for parameter in self._remote:
             parameter.spend_gradient()
-            parameter.copies.outdate()
-            parameter.stepped_by = self._optimizer
+            parameter.link.revision += 1
+            parameter.stepping.stepped_by = self._optimizer
 
     def _follow(self) -> None:
         """The local half comes late, perhaps after `zero_grad`, so it borrows the step's own gradients."""
@@ -134,7 +141,7 @@ class Step:
 
 def _with_gradient(rule: Group, gradient: Gradient | None, scale: float) -> Group:
     """Parameters of one group share their rule where they can."""
-    if gradient is not None and not gradient.has_terms:
+    if gradient is not None and gradient.state is State.ZERO:
         rule = rule | {"zero_if_missing": True}
     scale *= 1 if gradient is None else gradient.factor
     return rule if scale == 1 else rule | {"scale": scale}

@@ -2,11 +2,13 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lossd.client.torch._compile import eager
 from lossd.client.torch._internals import step_without_hooks
@@ -16,9 +18,10 @@ from . import optimizer_state
 from .algorithms import NAMES, Group, algorithm_of, rule_of
 from .claims import check_claimants_step, give_up_claimed
 from .optimizer import Optimizer as RemoteOptimizer
-from .optimizer_state import has_steps, is_on_server
+from .optimizer_state import has_steps, is_mirror, is_on_server
 from .parameter import Parameter
-from .steps import OTHER_RANKS, Step, is_stepped_by, settle
+from .proxy import Placeholder
+from .steps import OTHER_RANKS, Step, finish_open_steps, is_stepped_by
 from .view import View
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -48,39 +51,57 @@ def _algorithm(optimizer: Optimizer, parameter: Parameter) -> str:
 def _owns_state(optimizer: Optimizer, parameter: Parameter) -> bool:
     """Whether the server's state is the one that this optimizer goes on from."""
     state = optimizer.state.get(parameter, {})
-    if not is_stepped_by(parameter, optimizer):
-        if is_on_server(state):
-            raise Conflict(
-                f"the server no longer has this optimizer's state of {parameter.label}: another optimizer has stepped "
-                "it, or it was replaced or loaded. Step it with one optimizer, and resume that with load_state_dict."
-            )
-        return False
-    was_cleared = not is_on_server(state) and parameter.handle.state_names and parameter.stepped_by is not OTHER_RANKS
-    return not was_cleared
+    if parameter.stepping.stepped_by is OTHER_RANKS:
+        return True
+    if is_stepped_by(parameter, optimizer) and is_mirror(state, parameter):
+        return True
+    if is_on_server(state):
+        raise Conflict(
+            f"the server's optimizer state of {parameter.label} is not this optimizer's: another optimizer has stepped "
+            "it, it was replaced or loaded, or optimizer.state was changed in part. Step it with one optimizer, and "
+            "resume that with load_state_dict. To reset it, clear its entry in optimizer.state."
+        )
+    return False
+
+
+_redirections: weakref.WeakKeyDictionary[Optimizer, RemovableHandle] = weakref.WeakKeyDictionary()
 
 
 @eager
-def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-    """A hook cannot surround `step`, so this has it run on a twin without parameters, whose closure takes the step."""
+def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Makes `_redirect` the optimizer's last hook, so that the others see the call as it was made."""
+    if earlier := _redirections.pop(optimizer, None):
+        earlier.remove()
     if isinstance(optimizer, RemoteOptimizer):
-        return None
-    parameters = [each for each in give_up_claimed(optimizer) if each.requires_grad or each.grad is not None]
+        return
+    parameters = give_up_claimed(optimizer)
     check_claimants_step(optimizer)
-    if not parameters:
+    if parameters:
+        _redirections[optimizer] = optimizer.register_step_pre_hook(_redirect)
+
+
+@eager
+def _redirect(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    """A hook cannot surround `step`, so this has it run on a twin without parameters, whose closure takes the step."""
+    tensors = [each for group in optimizer.param_groups for each in group["params"]]
+    parameters = [each.parameter for each in tensors if isinstance(each, View)]
+    kind: Any = type(optimizer)
+    if not algorithm_of(kind) and not any(each.requires_grad or each.grad is not None for each in parameters):
         return None
-    algorithm, closure = _algorithm(optimizer, parameters[0]), args[1] if len(args) > 1 else kwargs.get("closure")
-    return (_with_groups(optimizer, []), functools.partial(_step, optimizer, algorithm, parameters, closure)), {}
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    step = functools.partial(_step, optimizer, _algorithm(optimizer, parameters[0]), parameters, closure)
+    return (_with_groups(optimizer, []), step), {}
 
 
 @eager
 def _step(optimizer: Optimizer, algorithm: str, parameters: list[Parameter], closure: Callable[[], Any] | None) -> Any:
-    if settle(parameters):  # so this is that step again
+    if finish_open_steps(parameters):  # the caller repeats a step that raised, but was taken
         return None
     loss = closure and closure()
     local = _with_groups(optimizer, [group | {"params": _local(group)} for group in optimizer.param_groups])
     # GradScaler sets these two on a fused optimizer, and leaves the unscaling and the skipping to it.
     found_inf, grad_scale = vars(optimizer).get("found_inf"), vars(optimizer).get("grad_scale")
-    rules = {} if found_inf else dict(_rules(optimizer, algorithm, set(parameters)))
+    rules = {} if found_inf else _rules(optimizer, algorithm)
 
     def finish() -> None:
         for parameter in rules:
@@ -93,20 +114,36 @@ def _step(optimizer: Optimizer, algorithm: str, parameters: list[Parameter], clo
     return loss
 
 
-def _rules(optimizer: Optimizer, algorithm: str, parameters: set[Parameter]) -> Iterator[tuple[Parameter, Group]]:
+def _rules(optimizer: Optimizer, algorithm: str) -> dict[Parameter, Group]:
+    rules: dict[Parameter, Group] = {}
+    # Adagrad makes its state when it is made itself, and so passes over a group's own initial value.
+    fixed = {name: value for name, value in optimizer.defaults.items() if name == "initial_accumulator_value"}
     for group in optimizer.param_groups:
-        rule = rule_of(algorithm, group)
-        for parameter in filter(parameters.__contains__, group["params"]):
-            if group.get("differentiable"):
-                parameter.refuse("an optimizer with differentiable=True")
-            state = optimizer.state.get(parameter, {})
-            is_elsewhere = [name for name, value in state.items() if not isinstance(value, optimizer_state.ServerState)]
-            if is_elsewhere not in ([], ["step"]) and has_steps(state):  # as when it was trained before `offload`
-                _load_state(optimizer, parameter, state)
+        rule = rule_of(algorithm, group | fixed)
+        for parameter in group["params"]:
+            if not isinstance(parameter, View) or not (parameter.requires_grad or parameter.grad is not None):
+                continue
+            assert isinstance(parameter, Parameter)
+            if group.get("differentiable") or parameter in rules:
+                parameter.refuse("an optimizer that is differentiable or has it twice", "Give it to a plain one, once.")
+            state = optimizer.state.get(parameter)
+            if state and not is_on_server(state):
+                _take_local_state(optimizer, parameter, state)
             if _owns_state(optimizer, parameter) or not parameter.handle.steps:
-                yield parameter, rule
+                rules[parameter] = rule
             elif parameter.grad is not None or parameter.handle.world_size > 1:
-                yield parameter, rule | {"restart": True}
+                rules[parameter] = rule | {"restart": True}
+    return rules
+
+
+def _take_local_state(optimizer: Optimizer, parameter: Parameter, state: optimizer_state.State) -> None:
+    """That of steps from before `offload`, or Adagrad's initial one."""
+    if has_steps(state):
+        _load_state(optimizer, parameter, state)
+    elif (sums := state.get("sum")) is not None:
+        initial = optimizer.defaults.get("initial_accumulator_value", 0)
+        if sums.fill != initial if isinstance(sums, Placeholder) else (sums != initial).any():
+            parameter.refuse("an optimizer whose state was set before any step", "Use initial_accumulator_value.")
 
 
 def _load_state(optimizer: Optimizer, parameter: Parameter, state: optimizer_state.State) -> None:
@@ -128,7 +165,7 @@ def _by_id(optimizer: Optimizer, saved_groups: list[Group]) -> dict[Any, Paramet
 def state_dict(original: Callable[[Optimizer], dict[str, Any]], optimizer: Optimizer) -> dict[str, Any]:
     if not (parameters := give_up_claimed(optimizer)):
         return original(optimizer)
-    settle(parameters)
+    finish_open_steps(parameters)
     saved = original(optimizer)
     for key, parameter in _by_id(optimizer, saved["param_groups"]).items():
         if _owns_state(optimizer, parameter) and parameter.handle.state_names:
@@ -147,11 +184,12 @@ def load_state_dict(
     resident = {parameter: states.pop(key, {}) for key, parameter in _by_id(optimizer, groups).items()}
     for parameter in resident:
         parameter.link.write(parameter.attach)
-    settle(parameter for parameter in resident if parameter.open_step)
+    finish_open_steps(parameter for parameter in resident if parameter.stepping.open_step)
     before = {parameter: optimizer.state.get(parameter, {}) for parameter in resident}
     original(optimizer, state_dict | {"param_groups": groups, "state": states})
     for parameter, state in resident.items():
-        parameter.stepped_by = None
+        parameter.stepping.stepped_by = None
+        parameter.stepping.copies.forget_edited()
         if has_steps(state):
             optimizer.state[parameter] = state  # which the next step uploads, if this process cannot yet
             parameter.link.write(functools.partial(_load_state, optimizer, parameter, state))

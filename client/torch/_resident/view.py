@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 from torch import Tensor
 
-from .proxy import Proxy, methods, run_on_element
+from .proxy import Proxy, implements, methods, run_on_element
 
 if TYPE_CHECKING:
     from .parameter import Parameter
@@ -14,6 +14,7 @@ _HINTS = {
     "linear": "For a linear layer and its loss, use torch.nn.functional.linear_cross_entropy(hidden, weight, target).",
     "register_hook": "Its gradient never comes here, so hook the lookup's output instead.",
     "grad": "torch.autograd.grad cannot return its gradient: use backward().",
+    "__setitem__": "To add rows, do so before offloading, or call its resize(). Otherwise fetch its values with get().",
     "chunk": "FSDP cannot shard it: pass it among the ignored parameters.",
 }
 
@@ -34,10 +35,14 @@ class View(Proxy):
 
     def view_of(self, rows: Tensor | None) -> "View":
         shape = self.parameter.shape if rows is None else (*rows.shape, *self.parameter.shape[1:])
-        label = self.parameter.label if rows is None else f"rows of {self.parameter.label}"
-        view = View.like(run_on_element(Tensor.detach, self), shape, label)
+        label = self.parameter.label
+        view = View.like(run_on_element(Tensor.detach, self), shape, label if rows is None else f"rows of {label}")
         view.parameter, view.rows = self.parameter, rows
+        self.parameter.live_views[id(view)] = view
         return view
+
+    def revision(self) -> int:
+        return self.parameter.link.revision
 
     def get(self, rows: Any = None) -> Tensor:
         """A copy of its values or of some `rows`, on the CPU and in the type that the server stores."""
@@ -56,7 +61,7 @@ class View(Proxy):
 
     def _local_copy(self) -> Tensor:
         """What deep copies and pickles hold. It has no tie to the server, as a local copy has none to its original."""
-        if not self.parameter.is_small():
+        if not self.parameter.may_be_copied():
             raise TypeError(
                 f"{self.label} is too large to be copied or pickled. Save the module's state_dict(), which then names "
                 "a checkpoint on the server."
@@ -74,6 +79,15 @@ class View(Proxy):
 @View.implements(*methods("detach"))
 def _detach(view: View) -> View:
     return view.view_of(view.rows)
+
+
+@implements(torch.equal, Tensor.equal)
+def _equal(first: Tensor, second: Tensor) -> bool:
+    """Where the values need not be read. Lightning finds a parameter in an optimizer this way."""
+    if first is not second and first.shape == second.shape:
+        proxy = first if isinstance(first, Proxy) else second
+        proxy.refuse("equal")  # type: ignore[attr-defined]
+    return first is second
 
 
 @View.implements(*methods("reshape", "view"))

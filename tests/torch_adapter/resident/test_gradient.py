@@ -34,6 +34,7 @@ TREATMENTS = {
     "value, foreach": lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.03, foreach=True),
     "clamp, then scale": clamp_then_scale,
     "divide": divide,
+    "measure a converted one": lambda model: model.items.weight.grad.float().norm() > 0.1,
     "multiply by 0": lambda model: [grad.clamp_(-1, 1).mul_(0).norm() for grad in grads(model)],
     "zero one": lambda model: model.users.weight.grad.zero_().norm(),
     "drop one": lambda model: model.users.zero_grad(),

@@ -144,20 +144,39 @@ def test_a_16_bit_model_saves_the_servers_wider_values(client):
 def test_editing_a_state_dict_in_place_edits_the_model(client):
     def script(model):
         model.state_dict()["items.weight"][3].fill_(2)
-        loss, state = model(ids(0)), model.state_dict()
-        state["users.weight"] *= 2
-        return loss, model(ids(0))
+        model.state_dict()["items.weight"].data[4] = 3
+        losses, state = [model(ids(0))], model.state_dict()
+        state["items.weight"].numpy()[5] = 4
+        for _ in range(2):
+            state["users.weight"] *= 2
+            losses.append(model(ids(0)))
+        return losses
 
     assert_alike(script, client)
 
 
-def test_editing_an_outdated_state_dict_is_refused(client):
-    model, optimizer = job("sgd", client)
-    state = model.state_dict()
+@pytest.mark.parametrize("what", ["an outdated entry", "a reference", "the optimizer's"])
+def test_an_edit_that_cannot_reach_the_server_is_refused(client, what):
+    model, optimizer = job("adam", client, checkpoint="server" if what == "a reference" else "auto")
+    entry = model.state_dict()["items.weight"]
     train(model, optimizer, [0])
-    state["items.weight"].zero_()
-    with pytest.raises(Conflict, match="the parameter has moved on since"):
-        model(ids(0))
+    (optimizer.state_dict()["state"][0]["exp_avg"] if what == "the optimizer's" else entry).zero_()
+    with pytest.raises(Conflict, match="changed in place, but that cannot reach the server.* Use load_state_dict"):
+        train(model, optimizer, [1])
+
+
+def test_an_average_of_references_is_refused(client):
+    model, optimizer = job("sgd", client, checkpoint="server")
+    first = model.state_dict()
+    train(model, optimizer, [0])
+    with pytest.raises(InvalidArgument, match="has been changed, as by averaging"):
+        model.load_state_dict({name: each / 2 + first[name] / 2 for name, each in model.state_dict().items()})
+
+
+def test_a_deleted_table_is_left_out(client):
+    model = new_model(client)
+    model.items.weight.delete()
+    assert list(model.state_dict()) == ["users.weight", "top.weight", "top.bias"]
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam
 
 import lossd.client.torch as remote
-from lossd.client import Conflict, InvalidArgument, connect
+from lossd.client import AlreadyExists, Conflict, InvalidArgument, connect
 
 
 def tables(model):
@@ -53,6 +53,7 @@ SET_UPS = {
     "a tensor for lr": lambda model: [Adam(model.named_parameters(), lr=torch.tensor(0.125, dtype=torch.float64))],
     "maximize": lambda model: [SGD(model.parameters(), lr=0.01, maximize=True)],
     "a subclass": lambda model: [Renamed(model.parameters(), lr=0.1)],
+    "an initial value that PyTorch passes over": lambda model: [Adagrad([{"params": model.parameters(), "initial_accumulator_value": 3}])],
     "weight decay groups": decay_groups,
     "several": lambda model: [
         Adagrad(model.users.parameters(), lr=0.3),
@@ -73,6 +74,46 @@ def test_ways_to_set_optimizers_up(client, set_up):
                 optimizer.zero_grad()
 
     assert_alike(script, client)
+
+
+def test_a_table_that_a_closure_thaws_is_stepped_and_a_hook_may_replace_the_closure(client):
+    def script(model):
+        optimizer = Adam(model.items.requires_grad_(False).parameters(), lr=0.1)
+
+        def closure():
+            model.requires_grad_()(ids(0)).backward()
+
+        optimizer.register_step_pre_hook(lambda _, args, kwargs: (args, {"closure": closure}))
+        optimizer.step()
+
+    assert_alike(script, client)
+
+
+@pytest.mark.parametrize("change", ["count", "initial sum", "twice"])
+def test_an_optimizer_that_the_server_cannot_follow_is_refused(client, change):
+    model = new_model(client)
+    optimizer, table = Adagrad(model.parameters()), model.items.weight
+    if change == "count":
+        train(model, optimizer, [0])
+        optimizer.state[table]["step"].zero_()
+    elif change == "initial sum":
+        optimizer.state[table]["sum"] = torch.ones(table.shape)
+    else:
+        optimizer.param_groups[0]["params"].append(table)
+    with pytest.raises((Conflict, InvalidArgument), match="changed in part|set before any step|has it twice"):
+        train(model, optimizer, [1])
+
+
+def test_a_later_rank_that_reads_before_there_is_a_process_group_is_told_so(client, monkeypatch):
+    new_model(client)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    model = new_model(client)
+    nn.init.zeros_(model.items.weight)
+    for _ in range(2):
+        with pytest.raises(AlreadyExists, match="call init_process_group before you read it"):
+            model.items.weight.get()
+    client.delete("items.weight")
+    assert not model.items.weight.get().any()
 
 
 def test_closures_hooks_and_groups_that_come_later(client):

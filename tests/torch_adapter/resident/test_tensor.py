@@ -23,6 +23,7 @@ FACTS = {
     "type": lambda p: (p.dtype, p.device, p.layout, p.is_floating_point(), p.is_cuda, p.is_meta, p.is_sparse),
     "autograd": lambda p: (p.requires_grad, p.is_leaf, p.grad, p.grad_fn, p.detach().requires_grad),
     "class": lambda p: (isinstance(p, nn.Parameter), torch.is_tensor(p), p in {p}, p.to("cpu") is p),
+    "equal": lambda p: (torch.equal(p, p), torch.equal(torch.ones(2), p), p.type(), p.new_tensor([1]).tolist()),
     "as an example": lambda p: (p.new_zeros(2).tolist(), torch.ones(1).to(p).dtype, torch.ones(1).type_as(p).dtype),
 }
 
@@ -58,9 +59,17 @@ READS = {
     "trunc_normal_": nn.init.trunc_normal_,
     "orthogonal_": nn.init.orthogonal_,
     "eye_": nn.init.eye_,
+    "torch.tensor": lambda p: torch.tensor(p[0]),
+    "as_tensor": lambda p: torch.as_tensor(p.data, dtype=torch.float32),
+    "new_tensor": lambda p: torch.ones(1).new_tensor(p),
+    "set_": lambda p: torch.ones(1, dtype=p.dtype).set_(p.data),
+    "a copy to keep": lambda p: p.detach().to("cpu", copy=True),
+    "equal": lambda p: torch.equal(p, torch.ones(ROWS, WIDTH)),
+    "backward": lambda p: torch.autograd.backward([p], [torch.ones(ROWS, WIDTH)]),
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
 @pytest.mark.parametrize("read", READS)
 def test_any_other_function_of_its_values_is_refused(client, read):
     with pytest.raises(InvalidArgument, match=r"cannot use .*'items.weight'.* get\(\)"):
@@ -108,6 +117,30 @@ def test_a_change_in_place_reaches_the_server_and_keeps_the_optimizers_state(cli
         train(model, optimizer, range(2, 4))
 
     assert_alike(script, client)
+
+
+def test_swapping_data_never_loses_the_values_that_were_to_come_back(client):
+    table = new_model(client).items.weight
+    before, backup = table.get(), table.data
+    with pytest.raises(InvalidArgument, match=r"would lose the old values\. Keep its get\(\) instead"):
+        table.data = NEW
+    assert torch.equal(table.get(), before)
+    backup = table.data.float()
+    table.data.zero_()
+    with pytest.raises(InvalidArgument, match="have changed since the copy was asked for"):
+        table.data = backup
+    del backup
+    table.data = table.data.float()
+    assert (table.dtype, table.get().any()) == (torch.float32, False)
+
+
+def test_a_gradient_from_another_autograd_function_is_never_dropped(client):
+    class Lookup(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, table: F.embedding(torch.tensor(0), table))
+        backward = staticmethod(lambda ctx, upstream: upstream.expand(ROWS, WIDTH))
+
+    with pytest.raises(RuntimeError, match="returned an invalid gradient"):
+        Lookup.apply(new_model(client).items.weight).sum().backward()
 
 
 def test_data_of_another_shape_or_table_is_refused(client):
