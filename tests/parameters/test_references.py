@@ -117,3 +117,21 @@ def test_a_server_that_stops_saves_writes_that_no_checkpoint_holds(tmp_path):
         server.process.terminate()
         assert server.exit_status() == 0
     assert [each.parent.name for each in tmp_path.glob("*/stopped-*")] == ["run-written"]
+
+
+def test_state_with_one_number_for_each_row_is_saved_moved_and_resized(any_client):
+    client, table = any_client, new_table(any_client)
+    add_ones(client, table, 1)
+    client.step(table, "rowwise_adagrad")
+    state, saved = client.get_optimizer_state(table), client.save_once(table)
+    np.testing.assert_equal(tuple(state), ("rowwiseadagrad", 1, {"sum": [0, 1, 0]}))
+    loaded, restored, given = client.load(saved)["table"], new_table(client, "restored"), new_table(client, "given")
+    restore_all(client, restored, saved, name="table")
+    assert "needs (3,)" in refusal(client.set_optimizer_state, given, state._replace(arrays={"sum": np.ones((3, 2))}))
+    client.set_optimizer_state(given, state)
+    for each in loaded, restored, given:
+        client.resize(each, 4)
+        assert each.nbytes == 4 * 3 * 8
+        add_ones(client, each, 3)
+        client.step(each, "rowwise_adagrad")
+        assert client.get_optimizer_state(each).arrays["sum"].tolist() == [0, 1, 0, 1]

@@ -5,7 +5,7 @@ import asyncio
 import contextlib
 import logging
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from lossd.protos.errors import Conflict, StorageError
 from lossd.protos.parameters_pb2 import Writer
@@ -69,13 +69,12 @@ class Editor:
 
     async def find(self, writer: Writer) -> Parameter:
         self._store.check_own(name := Name.of(writer.parameter))
-        with contextlib.ExitStack() as locks:  # waits for a replacement in place
-            (parameter,) = await lock_current(lambda: [self._store.find(name)], locks)
-        return parameter
+        return await _once_whole(lambda: self._store.find(name))
 
     async def make(self, writer: Writer, edit: Edit) -> None:
-        parameter, spec = edit.parameter, edit.parameter.spec
+        parameter = edit.parameter
         async with self._turns.setdefault((parameter.name, edit.id), asyncio.Lock()):
+            spec = (await _once_whole(lambda: parameter)).spec
             with Reservation(self._store.budget) as memory, contextlib.ExitStack() as locks:
                 if not self._is_needed(writer, edit):
                     return
@@ -111,3 +110,10 @@ class Editor:
             if edit.parameter.trainable:
                 edit.parameter.saved_in = set()
             edited.append(edit.parameter)
+
+
+async def _once_whole(find: Callable[[], Parameter]) -> Parameter:
+    """Waits for a step, an edit or a replacement that is under way."""
+    with contextlib.ExitStack() as locks:
+        (parameter,) = await lock_current(lambda: [find()], locks)
+    return parameter

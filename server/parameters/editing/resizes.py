@@ -68,7 +68,7 @@ class _Resize(Edit):
                 self._goes_through_host = True
 
     async def apply(self, memory: Reservation) -> None:
-        parameter, storage, needed = self.parameter, self.store.storage, self._needed_bytes()
+        parameter, needed = self.parameter, self._needed_bytes()
         if parameter.gradient:
             if not parameter.is_gone:  # what it frees has been counted on
                 memory.take(parameter.memory, parameter.gradient.nbytes)
@@ -79,22 +79,25 @@ class _Resize(Edit):
         with self.overwriting():
             for place in range(len(arrays)):
                 await self._resize(arrays, place)
-            if self._rows > before and parameter.distribution:
-                await draw(storage, arrays[0], parameter.distribution, before * math.prod(arrays[0].shape[1:]))
-            for array in arrays[1:] if self._rows > before and parameter.initial_state else ():
-                await storage.run(
-                    sweep(storage.backend, set_to, parameter.initial_state, {"array": array[before:]}, None)
-                )
-        parameter.spec, parameter.value, parameter.state = (
-            self._spec,
-            arrays[0],
-            dict(zip(names, arrays[1:], strict=True)),
-        )
+            if self._rows > before:
+                await self._set_new_rows(before, *arrays)
+        parameter.spec, parameter.value = self._spec, arrays[0]
+        parameter.state = dict(zip(names, arrays[1:], strict=True))
         if names:
             parameter.state_history.change()
         if not parameter.is_gone:
             parameter.memory.shrink_to(needed)
             parameter.memory.take(memory, needed - parameter.memory.nbytes)
+
+    async def _set_new_rows(self, first: int, value: DeviceArray, *state: DeviceArray) -> None:
+        parameter, storage = self.parameter, self.store.storage
+        if parameter.distribution:
+            await draw(storage, value, parameter.distribution, first * math.prod(value.shape[1:]))
+        if parameter.initial_state > parameter.state_floor:  # for which their zeros stand
+            for array in state:
+                await storage.run(
+                    sweep(storage.backend, set_to, parameter.initial_state, {"array": array[first:]}, None)
+                )
 
     def _reserve_growth(self, memory: Reservation) -> None:
         what = f"growing {self.parameter.name} to {self._rows} rows"
