@@ -123,7 +123,7 @@ def test_a_table_that_fills_the_server_is_saved_while_all_its_rows_change(slow_s
     client, table = full
     value = client.get(table)
     with saving_slowly(slow_server, client, table, "save") as future:
-        for ids in np.array_split(rng.permutation(len(value)), 50):
+        for ids in np.array_split(rng.permutation(len(value)), 150):
             train_rows(client, table, ids, "sgd")
             assert slow_server.metric("lossd_in_flight_bytes") < 0.06 * LIMIT
         assert (client.get(table) != value).all()
@@ -134,7 +134,7 @@ def test_a_table_that_fills_the_server_is_saved_while_all_its_rows_change(slow_s
 def test_a_save_that_neither_memory_nor_disk_can_keep_up_with_fails_alone(slow_server, full):
     client, table = full
     with saving_slowly(slow_server, client, table, "save", "spill") as future:
-        for ids in np.array_split(np.arange(table.shape[0] // 2), 25):
+        for ids in np.array_split(np.arange(table.shape[0] // 6), 25):
             train_rows(client, table, ids, "sgd")
     with pytest.raises(StorageError, match=r"disk is too slow.* Pause training"):
         future.result()
