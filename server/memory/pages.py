@@ -39,7 +39,7 @@ def remap(arrays: list[Any], place: int, shape: tuple[int, ...]) -> None:
 
     Linux moves no byte for that, unless something beside the list refers to the array.
     """
-    dtype, before, memory = arrays[place].dtype, arrays[place].nbytes, _mapping_of(arrays[place])
+    dtype, before, memory = arrays[place].dtype, arrays[place].nbytes, mapping_of(arrays[place])
     old = np.empty(0, np.uint8) if memory else arrays[place].reshape(-1).view(np.uint8)
     arrays[place], nbytes = None, math.prod(shape) * dtype.itemsize
     if memory and nbytes >= _GRANULE:
@@ -58,7 +58,7 @@ def remap(arrays: list[Any], place: int, shape: tuple[int, ...]) -> None:
             memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
-def _mapping_of(array: Array) -> mmap.mmap | None:
+def mapping_of(array: Array) -> mmap.mmap | None:
     base: Any = array
     while isinstance(base, np.ndarray | memoryview):
         base = base.base if isinstance(base, np.ndarray) else base.obj

@@ -11,6 +11,7 @@ import numpy as np
 from lossd.protos.errors import Conflict, InvalidArgument, LossdError, Unavailable
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray
+from lossd.server.memory.populating import populate_soon
 from lossd.server.ops.core.stages import grouped, in_parts, row_cost
 from lossd.server.parameters.gradient import Gradient
 from lossd.server.parameters.parameter import Parameter
@@ -117,6 +118,8 @@ class ParameterUpdate:
                 set_to_zero(storage.backend, self._state[name], clearing)
             else:
                 self._state[name] = await storage.full(shape, parameter.value.dtype)
+                if self._step.is_local and not self._gradient.is_dense:
+                    populate_soon(self._state[name])
 
     async def _on_all_rows(
         self, storage: Storage, arrays: dict[str, DeviceArray], values: DeviceArray, updating: Pieces
