@@ -21,7 +21,7 @@ can_set_data = torch._has_compatible_shallow_copy_type  # which `Module.to` asks
 BOOKKEEPING = "_version", "_is_view", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"  # of any tensor
 
 # What DDP's broadcast of a module's parameters does with them in C++.
-BROADCAST_OPERATORS = {"aten::cat", "aten::copy_", "aten::detach", "aten::flatten_dense_tensors", "aten::view"}
+BROADCAST_OPERATORS = {"aten::cat", "aten::copy_", "aten::flatten_dense_tensors", "aten::view"}
 
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass  # a block in which subclasses intercept no function
 without_dispatch = torch._C._DisableTorchDispatch  # and one in which they intercept no operator

@@ -48,7 +48,7 @@ def test_a_step_that_waits_for_a_reader_past_its_deadline_never_happens(client):
     add_ones(client, table := new_table(client, rows=2**20))
     with slow_get(client, "table"):
         with pytest.raises(DeadlineExceeded, match=r"for other calls on its parameters.* Nothing was changed"):
-            client.step(table, "sgd", lr=1, timeout=2)
+            client.step(table, "sgd", lr=1, restart=True, timeout=2)
         add_ones(client, table)  # which would wait behind the step
     assert (client.settle(table), steps_in(client, table)) == (False, 0)
     client.step(table, "sgd", lr=1)
@@ -188,7 +188,7 @@ def alarms(handler, *seconds):
 
 def test_a_handler_sees_both_halves_of_a_step_or_neither_and_the_step_is_taken_once(client):
     table, local = remote.Parameter("table", torch.zeros(2**20, 2), client=client), torch.zeros(1, requires_grad=True)
-    optimizer, seen = remote.Optimizer(torch.optim.SGD([local], lr=1), table), []
+    optimizer, seen = remote.Optimizer(torch.optim.SGD([local], lr=1, momentum=0.5), table), []
     (remote.embedding(torch.tensor(0), table).sum() + local).backward()
     with contextlib.ExitStack() as reading:
         reading.enter_context(slow_get(client, "table"))  # for which the step waits
@@ -216,7 +216,7 @@ def test_a_step_is_reported_if_a_handler_raises_as_it_returns(client):
         (get := reading.enter_context(contextlib.ExitStack())).enter_context(slow_get(client, "table"))
         threading.Timer(0.2, lambda: (os.kill(os.getpid(), signal.SIGUSR1), get.close())).start()
         with pytest.raises(KeyboardInterrupt):
-            client.step(table, "sgd", lr=1)
+            client.step(table, "sgd", lr=1, restart=True)
     assert (client.settle(table), steps_in(client, table)) == (True, 1)
 
 

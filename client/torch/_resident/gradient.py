@@ -48,8 +48,7 @@ class Gradient(Proxy):
 
     @classmethod
     def zero(cls, parameter: "Parameter", device: torch.device) -> "Gradient":
-        shape, dtype, _, label = parameter.facts
-        gradient = cls.like(_element(dtype, device), shape, f"the gradient of {label}")
+        gradient = cls.like(_element(parameter.dtype, device), parameter.shape, f"the gradient of {parameter.label}")
         gradient.parameter, gradient.norms = weakref.ref(parameter), {}
         return gradient
 

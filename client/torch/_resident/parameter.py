@@ -182,7 +182,7 @@ class Parameter(View, torch.nn.Parameter):
         self.link.shape = torch.Size(shape)
         for each in self, self.gradient:
             if each is not None:
-                each.facts = each.facts._replace(shape=self.link.shape)
+                each.facts.shape = self.link.shape
 
     def delete(self) -> None:
         """Free it on the server, with its gradient and optimizer state. Under DDP, one rank does so for all."""
@@ -199,11 +199,12 @@ class Parameter(View, torch.nn.Parameter):
     def place(self, dtype: torch.dtype, device: torch.device) -> None:
         if (dtype, device) != (self.dtype, self.device):
             element = one_element(len(self.shape), dtype, device)
+            self.facts.dtype, self.facts.device = dtype, element.device
             if run_on_element(can_set_data, self, element):
                 self.set_own("data", element)
             else:
-                swap_storage(self, element.requires_grad_(self.requires_grad))
-            self.facts = self.facts._replace(dtype=dtype, device=element.device)
+                swap_storage(self, Proxy.of(element))
+                self.requires_grad = self.requires_grad
             if self.grad is not None:
                 self.set_own("grad", None)
 

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, NamedTuple, NoReturn, Self, TypeVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -40,7 +41,8 @@ def methods(*names: str) -> list[Any]:
     return [each if callable(each) else each.__get__ for each in found]
 
 
-class Facts(NamedTuple):
+@dataclass(slots=True)
+class Facts:
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device

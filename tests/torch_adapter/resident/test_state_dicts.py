@@ -161,7 +161,7 @@ def test_an_edit_that_cannot_reach_the_server_is_refused(client, what):
     entry = model.state_dict()["items.weight"]
     train(model, optimizer, [0])
     (optimizer.state_dict()["state"][0]["exp_avg"] if what == "the optimizer's" else entry).zero_()
-    with pytest.raises(Conflict, match="changed in place, but that cannot reach the server.* Use load_state_dict"):
+    with pytest.raises(Conflict, match=r"changed in place, but that cannot reach the server.* Use load_state_dict"):
         train(model, optimizer, [1])
 
 

@@ -53,7 +53,9 @@ SET_UPS = {
     "a tensor for lr": lambda model: [Adam(model.named_parameters(), lr=torch.tensor(0.125, dtype=torch.float64))],
     "maximize": lambda model: [SGD(model.parameters(), lr=0.01, maximize=True)],
     "a subclass": lambda model: [Renamed(model.parameters(), lr=0.1)],
-    "an initial value that PyTorch passes over": lambda model: [Adagrad([{"params": model.parameters(), "initial_accumulator_value": 3}])],
+    "an initial value that PyTorch passes over": lambda model: [
+        Adagrad([{"params": model.parameters(), "initial_accumulator_value": 3}])
+    ],
     "weight decay groups": decay_groups,
     "several": lambda model: [
         Adagrad(model.users.parameters(), lr=0.3),
@@ -100,7 +102,7 @@ def test_an_optimizer_that_the_server_cannot_follow_is_refused(client, change):
         optimizer.state[table]["sum"] = torch.ones(table.shape)
     else:
         optimizer.param_groups[0]["params"].append(table)
-    with pytest.raises((Conflict, InvalidArgument), match="changed in part|set before any step|has it twice"):
+    with pytest.raises((Conflict, InvalidArgument), match=r"changed in part|set before any step|has it twice"):
         train(model, optimizer, [1])
 
 
