@@ -196,8 +196,11 @@ def _measure(call: Callable[[], object], callers: int, seconds: float, op: str, 
 
     # Means add up, which percentiles do not. Wire is all that is left: the SDK, the transport and the checks.
     mean = float(np.mean(latencies))
-    queued, compute = (served.mean(f"lossd_{phase}_seconds", op=op) for phase in ("queue", "compute"))
-    timed = int(served.total("lossd_request_seconds_count", op=op))
+    counted = op
+    if op in ("embedding", "embedding_bag") and not served.total("lossd_request_seconds_count", op=op):
+        counted = TABLES  # as which the SDK sends a lookup whose repeated rows travel once
+    queued, compute = (served.mean(f"lossd_{phase}_seconds", op=counted) for phase in ("queue", "compute"))
+    timed = int(served.total("lossd_request_seconds_count", op=counted))
     if op == TABLES and queued is not None and compute is not None:  # a step is two calls of the op and an update
         queued, compute, timed = 2 * queued, 2 * compute + (served.mean("lossd_step_seconds") or 0), timed // 2
     if pages and abs(timed - len(latencies)) > callers:  # a server counts a call after it has answered

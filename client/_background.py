@@ -86,7 +86,7 @@ def _snapshot(value: Any) -> Any:
         return as_array("a tensor", value, "numeric").copy()
     if isinstance(value, Mapping):
         return {key: _snapshot(each) for key, each in value.items()}
-    if type(value) is tuple:  # which embedding_bags tells from a list
+    if isinstance(value, tuple):  # which embedding_bags tells from a list
         return tuple(map(_snapshot, value))
     return list(map(_snapshot, value)) if isinstance(value, Iterable) else value
 

@@ -47,6 +47,10 @@ def _joined(parts: Sequence[Array], length: int, dtype: np.dtype[Any]) -> Array:
     return joined
 
 
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
 def _same_or_each(values: Sequence[Any]) -> tuple[Any, ...]:
     return (values[0],) if values.count(values[0]) == len(values) else tuple(values)
 
@@ -66,7 +70,7 @@ class Bags:
 
     def __init__(self, features: Sequence[Feature], *, is_flat: bool = False) -> None:
         self.tables, ids, offsets, weights, self.modes, self.paddings = zip(*features, strict=True)
-        self.is_flat, self.dtype = is_flat, self.tables[0].dtype
+        self.is_flat, self.dtype = is_flat, _native(self.tables[0].dtype)
         self.heights, self.widths = zip(*[table.shape for table in self.tables], strict=True)
         bags = tuple([len(each if starts is None else starts) for each, starts in zip(ids, offsets, strict=True)])
         has_offsets = tuple([each is not None for each in offsets])
@@ -189,7 +193,7 @@ def _for_each(name: str, value: Any, count: int) -> Sequence[Any]:
 
 def _numbered_feature(number: int, given: Any, table: Any, mode: Any, padding_idx: Any) -> Feature:
     try:
-        if type(given) is tuple:
+        if isinstance(given, tuple):
             if len(given) not in (2, 3):
                 raise InvalidArgument(
                     f"a tuple must be (ids, offsets) or (ids, offsets, per_sample_weights); got {quoted(given)}."
@@ -216,7 +220,7 @@ def _feature(table: Any, mode: Any, padding_idx: Any, ids: Any, offsets: Any = N
         weights = as_array("per_sample_weights", weights, "float")
         if mode != "sum":
             raise InvalidArgument(f"per_sample_weights need the mode 'sum', but it is {mode!r}.")
-        if weights.shape != ids.shape or weights.dtype.newbyteorder("=") not in FLOATS:
+        if weights.shape != ids.shape or _native(weights.dtype) not in FLOATS:
             raise InvalidArgument(
                 f"per_sample_weights is {weights.dtype} of shape {weights.shape}, but must be float of {ids.shape}."
             )

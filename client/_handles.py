@@ -45,6 +45,7 @@ class Handle:
         """Move on to the round that the server is in."""
         self.refresh(info)
         self._incarnation, self._round, self.rejoins = info.incarnation, info.round, info.rejoins
+        self.key = self._incarnation, self.rank  # the same for handles that add to one rank's gradient
         self.is_in_doubt = False  # about a write to its gradient
         self.may_be_synced = False  # so that the server may refuse what is added to its gradient
         self.has_unreported_step = False  # one that raised, and has turned out to be taken

@@ -8,6 +8,7 @@ import numpy as np
 from lossd.protos.tensors import Array
 
 _BYTES_AT_ONCE = 512 * 1024  # of picked rows, which then stay in the cache
+_BLOCK = 64  # terms that are summed in their own type before the sum moves on in float64
 
 
 class Segments(NamedTuple):
@@ -19,6 +20,7 @@ class Segments(NamedTuple):
     lengths: Array
 
 
+@np.errstate(all="ignore")  # NaN and inf are results
 def sum_segments(source: Array, segments: Segments, out: Array) -> None:
     """Fill a row of `out` for each. Segments of one length are summed together, as the layers of one array."""
     picks, factors, starts, lengths = segments
@@ -37,7 +39,24 @@ def sum_segments(source: Array, segments: Segments, out: Array) -> None:
         for first in range(low, high, at_once := max(1, most_rows // max(1, length))):
             part = slice(first, min(high, first + at_once))
             terms = starts[part] + steps[:length]
-            rows = source.take(picks[terms], axis=0, mode="clip")
-            if factors is not None:
-                rows *= factors[terms][..., None]
-            out[others[part]] = np.add.reduce(rows)
+            if length <= _BLOCK:
+                out[others[part]] = np.add.reduce(_rows(source, segments, terms))
+            else:
+                out[others[part]] = _sum_in_blocks(source, segments, terms, most_rows)
+
+
+def _rows(source: Array, segments: Segments, terms: Array) -> Array:
+    rows: Array = source.take(segments.picks[terms], axis=0, mode="clip")
+    if segments.factors is not None:
+        rows *= segments.factors[terms][..., None]
+    return rows
+
+
+def _sum_in_blocks(source: Array, segments: Segments, terms: Array, most_rows: int) -> Array:
+    total, at_once = np.zeros((terms.shape[1], source.shape[1])), max(_BLOCK, most_rows)
+    for start in range(0, len(terms), at_once):
+        rows = _rows(source, segments, terms[start : start + at_once])
+        whole = len(rows) - len(rows) % _BLOCK
+        blocks = np.add.reduce(rows[:whole].reshape(_BLOCK, whole // _BLOCK, *total.shape))
+        total += np.add.reduce(blocks, dtype=np.float64) + np.add.reduce(rows[whole:])
+    return total

@@ -11,12 +11,12 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Conflict, DeadlineExceeded, LossdError, NotFound, Overloaded
 
+from ._backward import Backward
 from ._checks import checked_name, checked_seconds
 from ._concurrency.signals import sleep, uninterrupted
 from ._handles import Handle, new_sequence
 from ._headers import with_tickets
 from ._heartbeat import TIMEOUT_SECONDS, Heartbeat
-from ._held import Backward
 from ._job import Job, OpenStep
 from ._transports.base import Request, Transport
 
@@ -61,27 +61,26 @@ class Session:
     def send_held(self, handles: Iterable[Handle], timeout: float | None) -> None:
         """The backward passes that are held back for these handles."""
         with uninterrupted():
-            for backward in self.job.held.calls_for(handles, self.transport):
-                self.transport.compute(self._with_tickets(backward), self.seconds(timeout))
+            for backward, call in self.job.held.calls_for(handles, self.transport, self._with_tickets):
+                self.transport.compute(call, self.seconds(timeout))
                 self.job.held.remove(backward)
 
     def ask_after_held(self, handles: Iterable[Handle], method: str, request: Message, timeout: float | None) -> Any:
         """Make one of the `SEQUELS`, in one round trip with the last of the backward passes that it must follow."""
-        held, ends = self.job.held, time.monotonic() + self.seconds(timeout)
-        if not (calls := held.calls_for(handles, self.transport)):
+        held, began, left = self.job.held, time.monotonic(), self.seconds(timeout)
+        if not (calls := held.calls_for(handles, self.transport, self._with_tickets)):
             return self.ask(method, request, timeout)
-        for backward in calls[:-1]:
-            self.transport.compute(self._with_tickets(backward), ends - time.monotonic())
+        *earlier, (last, its_call) = calls
+        for backward, call in earlier:
+            self.transport.compute(call, left)
             held.remove(backward)
-        first = self._with_tickets(calls[-1])
-        response = self.transport.compute_and_ask(first, method, request, round(ends - time.monotonic(), 3))
-        held.remove(calls[-1])
+            left = max(0, self.seconds(timeout) - (time.monotonic() - began))
+        response = self.transport.compute_and_ask(its_call, method, request, left)
+        held.remove(last)
         return response
 
     def _with_tickets(self, backward: Backward) -> Request:
-        if not backward.sent:
-            backward.sent = with_tickets(backward.request(self.transport), self.tickets(backward.handles))
-        return backward.sent
+        return with_tickets(backward.request(self.transport), self.tickets(backward.handles))
 
     def settle(self, handles: Iterable[Handle] | None, timeout: float | None) -> None:
         """Find out what became of the steps that got no answer: those of some handles, or all."""

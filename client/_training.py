@@ -13,12 +13,12 @@ from lossd.protos.errors import Conflict, DeadlineExceeded, InvalidArgument, Los
 from lossd.protos.framing import LARGE_BYTES
 
 from ._background import wait_for_background_calls
+from ._backward import Backward, backward_of
 from ._calls import Names, Tensor, op_request
 from ._checks import checked_flag, checked_number
 from ._concurrency.signals import uninterrupted
 from ._handles import Handle, Handles, listed
 from ._headers import names, plain_attributes, with_tickets
-from ._held import Backward, backward_of
 from ._job import OpenStep
 from ._session import Session
 from ._transports.base import Distance
@@ -82,13 +82,9 @@ class TrainingCalls:
             self._catch_up(handles, timeout)
             if any(each.is_in_doubt or each.may_be_synced for each in handles):
                 return False
-            if session.job.held.would_overflow(backward):
+            if not (is_held := session.job.held.add(backward, session.transport)):
                 session.send_held(handles, timeout)
-                return False
-            # A single feature waits to be joined with others, and its rows are summed then.
-            summed = backward.for_network(session.transport) if len(backward.bags.tables) > 1 else None
-            session.job.held.add(summed or backward.copied(session.transport))
-        return True
+        return is_held
 
     def sync(self, parameters: Handles, *, maximum: bool = False, timeout: float | None = None) -> list[float]:
         """Wait for every rank, and give each mean gradient's squared norm, or with `maximum` its largest magnitude.
@@ -235,13 +231,15 @@ class TrainingCalls:
     ) -> None:
         job, step = self._session.job, OpenStep(handles, self._tickets(handles, timeout, to_drop=not rules), not rules)
         chosen = [rules[each] for each in handles if rules]
-        request = messages.StepRequest(tickets=step.tickets, rules=chosen if len(set(map(id, chosen))) > 1 else chosen[:1])
+        request = messages.StepRequest(
+            tickets=step.tickets, rules=chosen if len(set(map(id, chosen))) > 1 else chosen[:1]
+        )
         job.open(step)
         try:
             job.close(step, self._session.ask_after_held(handles if rules else (), "Step", request, timeout).parameters)
         except LossdError as error:
             # A backward pass that was sent again may be what failed, after the step of an earlier attempt.
-            is_alone = not rules or set(handles).isdisjoint(job.held.handles())
+            is_alone = not rules or {each.key for each in handles}.isdisjoint(each.key for each in job.held.handles())
             if is_alone and (isinstance(error, _REFUSALS) or _gave_up_waiting(error)):
                 job.close(step)
             raise

@@ -65,7 +65,7 @@ def _stand_ins(tables: Any) -> Any:
 
 
 def _weights_of(given: Any) -> Any:
-    return given[-1] if type(given) is tuple and len(given) == 3 else None
+    return given[-1] if isinstance(given, tuple) and len(given) == 3 else None
 
 
 def _locally(bags: Bags, number: int, given: Any, table: Tensor) -> Tensor:
@@ -90,10 +90,10 @@ def _look_up(
     named, device = dict(zip(_table_names(len(tables)), tables, strict=True)), _CPU
     if isinstance(inputs, list | tuple):
         for number, given in enumerate(inputs):
-            if type(given) is tuple and isinstance(weights := _weights_of(given), Tensor):
+            if isinstance(given, tuple) and isinstance(weights := _weights_of(given), Tensor):
                 named[_weights_name(number)] = weights
         first = inputs and inputs[0]
-        device = getattr(first[0] if type(first) is tuple and first else first, "device", _CPU)
+        device = getattr(first[0] if isinstance(first, tuple) and first else first, "device", _CPU)
     rule = _BagsRule(OP, {}, client, timeout)
     rule.arguments = inputs, mode, padding_idx
     pooled: Tensor = rule.apply(named, {})

@@ -8,6 +8,7 @@ import pytest
 from support.certificates import mount, new_identity, tls_flags
 from support.problems import SMALL, assert_works, problem
 from support.servers import Server, clean_environment, eventually, free_address
+from support.tables import new_table, train
 from typer.testing import CliRunner
 
 from lossd.cli.app import app
@@ -39,6 +40,23 @@ def test_it_lists_a_runs_parameters_with_their_names_as_text(tcp_server):
     facts = {"name": head.name, "shape": [300, 20], "dtype": "float32", "trainable": False, "steps": 0, "bytes": 24000}
     assert report["parameters"] == {tcp_server.address: [facts]}
     assert report["servers"][0]["resident_bytes"] >= 24000
+
+
+def test_it_shows_rows_and_steps(tcp_server):
+    def tables():
+        tcp_server.wait_until_idle()
+        return json.loads(status(*arguments, "--json").output)["tables"]["since_start"]
+
+    arguments = tcp_server.address, "--metrics", tcp_server.metrics_address
+    before = tables()
+    with connect(tcp_server.address, run="rows") as client:
+        table = train(client, new_table(client))
+        client.forward("embedding", input=[0, 0, 1], weight=table)
+        client.delete(table)
+    after = tables()
+    assert [after[name] - before[name] for name in ("rows_looked_up", "distinct_rows", "steps")] == [3, 1, 1]
+    assert 0 < after["step_p50_ms"] <= after["step_p99_ms"]
+    assert "rows looked up" in status(*arguments).output
 
 
 def test_it_takes_credentials_from_the_variables_and_says_when_the_token_is_wrong(tmp_path):

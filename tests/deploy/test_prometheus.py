@@ -11,6 +11,7 @@ import pytest
 from support.emulator import gpu_server
 from support.problems import LARGE, SMALL, assert_works, problem
 from support.servers import eventually, free_address
+from support.tables import new_table, train
 from support.tools import DEPLOY, fetch, manifests, run, running
 
 from lossd.client import InvalidArgument, connect
@@ -51,6 +52,7 @@ def query(servers, tmp_path_factory):
             with connect(server.address) as client:
                 assert_works(client, SMALL)
                 assert_works(client, LARGE)
+                client.delete(train(client, new_table(client)))
                 assert isinstance(client.futures.forward("relu", input=problem(*SMALL)[1]).exception(), InvalidArgument)
         return len(query('rate(lossd_requests_total{op="relu"}[1m]) > 0')) == len(servers)
 

@@ -106,6 +106,20 @@ def test_an_initial_accumulator_value_is_in_the_state_that_is_read_and_saved(cli
     client.delete_checkpoint("lazy")
 
 
+def test_a_step_of_several_slices_reaches_every_row(anywhere, rng):
+    tables = put_all(anywhere, [np.zeros((30_000, 64), "float32")] * 3)
+    ids, upstream = rng.integers(30_000, size=(3, 6000, 3)), normal(rng, (6000, 192))
+    add(anywhere, tables, list(ids), upstream, defer=True)
+    anywhere.step(tables, "sgd", lr=1)
+    actual = anywhere.embedding_bags(list(ids), tables)
+    for number, own in enumerate(ids):
+        columns, expected = np.s_[:, 64 * number : 64 * (number + 1)], torch.zeros(30_000, 64, dtype=torch.float64)
+        expected.index_add_(
+            0, torch.tensor(own).flatten(), torch.tensor(upstream[columns]).double().repeat_interleave(3, 0)
+        )
+        assert_close(actual[columns], -expected.numpy()[own].sum(axis=1))
+
+
 def test_the_sum_over_ranks_does_not_depend_on_who_comes_first(client, rng):
     ids, upstreams, results = rng.integers(20, size=(3, 30, 1)), normal(rng, (3, 30, 8)), []
     for order in itertools.permutations(range(3)):
@@ -198,6 +212,26 @@ def test_a_skip_drops_the_deferred_gradient_of_its_tables_alone(on_cpu):
     assert on_cpu.sync(tables) == [0, 36]
     with pytest.raises(Conflict, match="has been measured"):
         add(on_cpu, tables, [[[0]], [[1]]], [[2.0, 3.0]], defer=True)
+
+
+def test_threads_that_step_the_tables_of_one_deferred_call_count_it_once(on_cpu):
+    tables = put_all(on_cpu, [np.zeros((1, 1))] * 4)
+    for _ in range(10):
+        add(on_cpu, tables, [[[0]]] * 4, np.ones((1, 4)), defer=True)
+        for step in [on_cpu.futures.step(each, "sgd", lr=1) for each in tables]:
+            step.result()
+    assert [on_cpu.get(each).item() for each in tables] == [-10] * 4
+
+
+def test_no_more_than_64_mib_are_deferred(unix_server, run):
+    with connect(unix_server.address, run=run) as client:
+        table, counts = client.put("t", np.zeros((1, 2**10)), trainable=True), []
+        for _ in range(3):
+            add(client, [table], [np.zeros((3000, 1), int)], np.broadcast_to(1.0, (3000, 2**10)), defer=True)
+            counts.append(client.attach("t").nbytes > table.nbytes)
+        assert counts == [False, False, True]
+        assert client.sync(table) == [9000**2 * 2**10]
+        client.delete(table)
 
 
 def test_a_deferred_gradient_counts_once_when_its_step_fails(on_cpu):

@@ -4,6 +4,7 @@ import torch
 
 LABELS, BAGS = torch.tensor([2, -100, 0]), torch.tensor([[0, 2, 2], [3, 1, 0]])
 HEAD = {"input": (3, 2), "linear_weight": (4, 2), "linear_bias": (4,)}
+FEATURES = {"input": BAGS.flatten(), "sizes": torch.tensor([[2, 4], [2, 2]]), "batch_size": 2, "mode": "sum,max"}
 WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2)}
 WEIGHTS = {"weight": torch.tensor([1, 2, 0.5, 3]), "sample_weight": torch.tensor([2, 1, 0.25])}
 
@@ -19,6 +20,7 @@ CASES = [
     ("embedding_bag", {"weight": (4, 2), "per_sample_weights": (2, 3)}, {"input": BAGS, "mode": "sum"}),
     ("embedding_bag", {"weight": (4, 2)}, {"input": BAGS, "mode": "mean", "padding_idx": 1}),
     ("embedding_bag", {"weight": (4, 2)}, {"input": BAGS, "mode": "max"}),
+    ("embedding_bags", {"weight_0": (4, 2), "weight_1": (4, 1), "per_sample_weights": (6,)}, FEATURES),
     ("relu", {"input": (3, 4)}, {"threshold": 0.2}),
     ("leaky_relu", {"input": (3, 4)}, {"alpha": 0.3}),
     ("prelu", {"input": (2, 3, 2), "slope": (3,)}, {}),

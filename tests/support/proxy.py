@@ -1,4 +1,4 @@
-"""A loopback proxy in front of a test's own server, which can lose replies."""
+"""A loopback proxy in front of a test's own server, which counts bytes and can lose replies."""
 
 import contextlib
 import socket
@@ -10,6 +10,7 @@ class Proxy:
         host, _, port = upstream.rpartition(":")
         self._upstream, self._listener = (host, int(port)), socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.upstream, self.bytes = upstream, 0
         self._sockets, self._losing = [], False
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -45,6 +46,7 @@ class Proxy:
     def _pass_requests(self, client, server):
         with contextlib.suppress(OSError):
             while data := client.recv(2**16):
+                self.bytes += len(data)
                 server.sendall(data)
 
     def _pass_replies(self, server, client):
@@ -53,5 +55,6 @@ class Proxy:
             while len(header := server.recv(9, socket.MSG_WAITALL)) == 9:
                 length = int.from_bytes(header[:3])
                 frame = header + (server.recv(length, socket.MSG_WAITALL) if length else b"")
+                self.bytes += len(frame)
                 if not (self._losing and any(header[5:])):
                     client.sendall(frame)

@@ -1,5 +1,7 @@
 """Every op's backward against finite differences of its forward, in float64."""
 
+import re
+
 import pytest
 import torch
 from support.cases import CASES
@@ -15,7 +17,7 @@ def gradcheck(function, shapes):
 def test_every_gradient_of_every_op_has_a_case(client):
     ops = client.list_ops().items()
     declared = {(name, each.name) for name, op in ops for each in op.inputs if each.differentiable}
-    assert declared == {(op, name) for op, shapes, _ in CASES for name in shapes}
+    assert declared == {(op, re.sub(r"_\d+$", "", name)) for op, shapes, _ in CASES for name in shapes}
 
 
 @pytest.mark.parametrize(("op", "shapes", "others"), CASES, ids=[op for op, *_ in CASES])
@@ -23,7 +25,7 @@ def test_through_the_generic_call(client, op, shapes, others):
     gradcheck(lambda **leaves: remote.call(op, client=client, **leaves, **others), shapes)
 
 
-NAMED = [case for case in CASES if case[0] in remote.__all__]
+NAMED = [case for case in CASES if case[0] in remote.__all__ and case[0] != "embedding_bags"]  # which packs its own
 
 
 @pytest.mark.parametrize(("op", "shapes", "others"), NAMED, ids=[op for op, *_ in NAMED])
