@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from lossd.protos.errors import InvalidArgument, quoted
-from lossd.protos.framing import LARGE_BYTES
 from lossd.protos.tensors import FLOATS, Array
 
 from ._arrays import as_array
@@ -86,10 +85,7 @@ def backward_of(
     (bags, shape), upstream = single, as_array("grad_output", grad_output, "float")
     if upstream.shape != shape or upstream.dtype not in FLOATS:
         return None
-    is_worth_it = (defer and (transport.distance is not Distance.PROCESS or upstream.nbytes < LARGE_BYTES)) or (
-        transport.distance is Distance.NETWORK and Repeats.of(bags)
-    )
-    return Backward(bags, upstream.reshape(bags.shape), handles) if is_worth_it else None
+    return Backward(bags, upstream.reshape(bags.shape), handles) if defer or Repeats.of(bags) else None
 
 
 def merged(several: Sequence[Backward], transport: Transport) -> Backward:

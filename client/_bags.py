@@ -44,6 +44,7 @@ def _joined(parts: Sequence[Array], length: int, dtype: np.dtype[Any]) -> Array:
     joined = np.empty(padded(length), dtype)
     joined[length:] = 0
     np.concatenate(parts, axis=None, out=joined[:length], casting="unsafe")
+    joined.flags.writeable = False  # which spares an engine in process its copy
     return joined
 
 

@@ -10,7 +10,6 @@ from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.attributes import encode_attributes
 from lossd.protos.errors import Conflict, DeadlineExceeded, InvalidArgument, LossdError, NotFound, TooLarge, quoted
-from lossd.protos.framing import LARGE_BYTES
 
 from ._background import wait_for_background_calls
 from ._backward import Backward, backward_of
@@ -27,6 +26,7 @@ Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]
 
 WRITE_GRACE_SECONDS = 2.0  # for which Ctrl-C lets a write finish
 
+_DEAR_COPY_BYTES = 1024**2  # which take longer to copy than a call in process does
 _REFUSALS = InvalidArgument, TooLarge, Conflict, NotFound  # after which nothing has changed
 
 
@@ -75,7 +75,7 @@ class TrainingCalls:
     def _hold(self, backward: Backward, timeout: float) -> bool:
         """False for one that had better go now: because that costs less, or so that its error comes now."""
         session, handles = self._session, backward.handles
-        is_dear = session.transport.distance is Distance.PROCESS and backward.upstream.nbytes >= LARGE_BYTES
+        is_dear = session.transport.distance is Distance.PROCESS and backward.upstream.nbytes >= _DEAR_COPY_BYTES
         if is_dear or not backward.is_valid():
             return False
         with uninterrupted(WRITE_GRACE_SECONDS):

@@ -65,19 +65,19 @@ def _stand_ins(tables: Any) -> Any:
 
 
 def _weights_of(given: Any) -> Any:
-    return given[-1] if isinstance(given, tuple) and len(given) == 3 else None
+    return given[2] if isinstance(given, tuple) and len(given) == 3 else None
 
 
 def _locally(bags: Bags, number: int, given: Any, table: Tensor) -> Tensor:
     _, ids, offsets, _, mode, padding = bags.feature(number)
     if offsets is None:  # PyTorch refuses a matrix of empty bags
-        ids, offsets = ids.reshape(-1), np.arange(len(ids)) * ids.shape[1]
+        offsets = np.arange(len(ids)) * ids.shape[1]
     if (weights := _weights_of(given)) is not None:
         weights = torch.as_tensor(weights, dtype=table.dtype, device=table.device).reshape(-1)
     return torch.nn.functional.embedding_bag(
-        to_tensor(ids, table.device),
+        to_tensor(ids.flatten(), table.device),
         table,
-        to_tensor(offsets, table.device),
+        to_tensor(offsets.copy(), table.device),
         mode=mode,
         per_sample_weights=weights,
         padding_idx=None if padding < 0 else padding,

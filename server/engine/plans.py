@@ -23,6 +23,7 @@ from .signatures import Signature, check
 _LONGEST_HEADER = 256 * 1024
 _MOST_BYTES_REMEMBERED = 4 * 1024**2  # of headers, each of which counts as at least the following
 _LEAST_HEADER_BYTES = 2048
+_QUICK_CHECK_SPEED = 8  # beside other checks, which may sort
 _CALL_BYTES = 4096  # the objects that any call has, so that calls without data cannot pile up for free
 
 RPCS = {
@@ -154,7 +155,8 @@ def _plan(signature: Signature, tickets: list[Name], backend: Backend) -> Plan:
         overwrites=tuple(places.get(op.in_place.get(slot.name, "")) for slot in results),
         inline_sizes=[slot.nbytes for slot in sent.values()] if fits_a_frame else None,
         input_bytes=_total_bytes(sent.values()),
-        checked_bytes=program.shared_bytes + _total_bytes(integers),
+        checked_bytes=program.shared_bytes
+        + _total_bytes(integers) // (_QUICK_CHECK_SPEED if program.checks_quickly else 1),
         result_bytes=_total_bytes(results),
         scratch_bytes=_CALL_BYTES + program.scratch_bytes + _total_bytes(copied),
         device_bytes=program.scratch_bytes + program.shared_bytes + _total_bytes(uploaded),

@@ -22,7 +22,7 @@ class CpuBackend:
     def __init__(self, workers: int, *, serves_others: bool = True) -> None:
         """Unless its thread `serves_others` meanwhile, a caller gains nothing by handing a single slice on."""
         self.inline_bytes = self.slice_bytes // 2 if serves_others else self.slice_bytes
-        self.helped_bytes = 0 if serves_others else 16 * self.slice_bytes
+        self.helped_bytes = 0 if serves_others else 32 * self.slice_bytes
         self.workers = self.units = workers
         self._one_thread = blas.one_thread()
         from . import bags, depthwise, gather, optimize, rectify, slots, softmax, tiled_softmax

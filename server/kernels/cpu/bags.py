@@ -24,7 +24,7 @@ from .simd.lanes import (
     store,
     store_before,
 )
-from .slots import SLOTS_TYPES, assign_slots, find
+from .slots import SLOTS_TYPES, assign_slots, find, home_of
 
 _FIRST_ID, _IDS, _FIRST_OFFSET, _BAGS, _START, _STRIDE, _IS_MEAN, _PADDING = range(8)  # the fields of `Feature`
 _AHEAD = 12  # rows that are on their way from memory
@@ -43,15 +43,11 @@ class _Terms(NamedTuple):
 
 
 @inlined
-def _prefetch_row(address: int, nbytes: int) -> None:
-    for line in range(address & -64, address + min(nbytes, 512), 64):
-        prefetch(line)
-
-
-@inlined
 def _term(terms: _Terms, k: int, at: int) -> tuple[Pointer, Any]:
     if not at:
-        _prefetch_row(terms.address + terms.picks[min(k + _AHEAD, terms.last)] * terms.stride_bytes, terms.row_bytes)
+        tiles.prefetch_bytes(
+            terms.address + terms.picks[min(k + _AHEAD, terms.last)] * terms.stride_bytes, terms.row_bytes
+        )
     row = pointer_to(terms.address + terms.picks[k] * terms.stride_bytes, terms.factors)
     return row, cast(1, row) if is_null(terms.factors) else cast(terms.factors[k], row)
 
@@ -160,11 +156,11 @@ def pool_bags(
         source, row_bytes, row_bytes, width, tiles.elements_of(picks), tiles.elements_of(factors), len(picks) - 1
     )
     for row in picks[:_AHEAD]:
-        _prefetch_row(source + row * row_bytes, row_bytes)
+        tiles.prefetch_bytes(source + row * row_bytes, row_bytes)
     address, is_mean = tiles.address_of(pooled) + feature[_START] * itemsize + low * step, feature[_IS_MEAN]
     for bag in range(high - low):
         start, end, out = bounds[bag], bounds[bag + 1], pointer_to(address + bag * step, table)
-        _prefetch_row(address + (bag + _AHEAD // 2) * step, row_bytes)
+        tiles.prefetch_bytes(address + (bag + _AHEAD // 2) * step, row_bytes)
         _sum(terms, start, end, out, exact)
         if is_mean and end - start > 1:
             for at in range(0, width, WIDTH):
@@ -182,6 +178,8 @@ def _group(ids: NDArray[Any], height: int) -> tuple[NDArray[Any], NDArray[Any], 
     index, distinct = np.zeros(height if is_direct else size, np.uint32), np.empty(most + 1, np.int64)
     groups, starts, count = np.empty(len(ids), np.uint32), np.zeros(most + 1, np.uint32), 0
     for k, row in enumerate(ids):
+        upcoming = ids[min(k + 2 * _AHEAD, len(ids) - 1)]
+        prefetch(tiles.address_of(index) + 4 * (upcoming if is_direct else np.int64(home_of(index, upcoming))))
         at = np.uint64(row) if is_direct else find(index, distinct, row)
         is_new, distinct[count] = index[at] == 0, row
         count += is_new
@@ -233,7 +231,7 @@ def add_bags(
     exact, tile, first_row, end = tiles.elements_of(wide), tiles.elements_of(narrow), tiles.address_of(values), 0
     for group, slot in enumerate(slots):
         start, end, out = end, int(ends[group]), pointer_to(first_row + slot * row_bytes, values)
-        _prefetch_row(first_row + slots[min(group + _AHEAD, len(slots) - 1)] * row_bytes, row_bytes)
+        tiles.prefetch_bytes(first_row + slots[min(group + _AHEAD, len(slots) - 1)] * row_bytes, row_bytes)
         _sum(terms, start, end, out if slot >= count else tile, exact)
         if slot < count:
             for at in range(0, width, WIDTH):

@@ -16,13 +16,18 @@ SLOTS_TYPES = types.int64[::1], types.int64[::1], types.int64, types.boolean
 
 
 @inlined
-def find(index: NDArray[Any], rows: NDArray[Any], row: int) -> int:
+def home_of(index: NDArray[Any], row: int) -> np.uint64:
+    """Where the search for a row starts."""
+    return (np.uint64(row) * _GOLDEN >> np.uint64(29)) & np.uint64(len(index) - 1)
+
+
+@inlined
+def find(index: NDArray[Any], rows: NDArray[Any], row: int) -> Any:
     """The entry of `index` that holds one more than the row's place in `rows`, or else the 0 where it belongs."""
-    mask = np.uint64(len(index) - 1)
-    at = (np.uint64(row) * _GOLDEN >> np.uint64(29)) & mask
+    at, mask = home_of(index, row), np.uint64(len(index) - 1)
     while index[at] and rows[np.uint64(index[at] - 1)] != row:
         at = (at + np.uint64(1)) & mask
-    return at  # type: ignore[return-value]
+    return at
 
 
 @kernel([types.int64(*SLOTS_TYPES, tiles.array_type(types.int64, 1), types.int64[::1])])

@@ -90,6 +90,8 @@ class Program:
     scratch_bytes: int  # a bound on what a call needs beside its inputs and results
     shared_bytes: int = 0  # that a device holds throughout, beside the inputs that are `held_whole`
 
+    checks_quickly: bool = False  # whether all that comes before its first `yield` is one pass over its integers
+
     streams: str | None = None
     """A contiguous float input that may still be arriving: nothing reads it before the first `yield`, and the
     first stage has `prefix_bytes`. What follows that stage may read all of it."""

@@ -97,7 +97,7 @@ def row_cost(row_bytes: int) -> int:
 
 
 def grouped(backend: Backend, items: Sequence[Item], costs: Sequence[int]) -> tuple[list[list[Item]], int]:
-    """Neighbours in groups that each make a slice, the costliest first so that threads end together; and that cost."""
+    """Neighbours in groups that make a slice each, the costliest first so that threads end together; and their mean cost."""
     total = sum(costs)
     if total <= backend.slice_bytes:
         return [list(items)] * bool(items), total
@@ -109,7 +109,9 @@ def grouped(backend: Backend, items: Sequence[Item], costs: Sequence[int]) -> tu
             sums.append(0)
         groups[-1].append(item)
         sums[-1] += cost
-    return [groups[number] for number in sorted(range(len(sums)), key=sums.__getitem__, reverse=True)], max(sums)
+    return [groups[number] for number in sorted(range(len(sums)), key=sums.__getitem__, reverse=True)], total // len(
+        sums
+    )
 
 
 def _call(backend: Backend, work: Callable[[], object]) -> None:

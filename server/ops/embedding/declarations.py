@@ -26,7 +26,7 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
 
     (height, width), indices = sizes(inputs["weight"]), count(inputs["input"])
     bags = count(inputs["offsets"]) if "offsets" in inputs else 0
-    upstream = count(inputs[GRAD_OUTPUT]) if GRAD_OUTPUT in inputs else 0
+    upstream = inputs.get(GRAD_OUTPUT)
     scratch_bytes, shared_bytes = lookup_bytes(backend, indices, bags, width, upstream, attributes.get("mode") == "max")
     scratch_bytes += 32 * height * ("grad_weight" in wanted)
     return with_float_upstream(inputs, Program(stages, scratch_bytes, shared_bytes))

@@ -59,14 +59,9 @@ class Layout:
     @functools.cached_property
     def pooling(self) -> tuple[list[list[fused.Piece]], int]:
         """The fused features' bags in slices of about equal work."""
-        pieces, costs = [], []
-        for number in self._program.fused:
-            table, bags, cost = self._program.options[number].table, self.spans.bags[number], self.costs[number]
-            cuts = min(bags, -(-cost // self._backend.slice_bytes))
-            for cut in range(cuts):
-                pieces.append(fused.Piece(number, table, bags * cut // cuts, bags * (cut + 1) // cuts))
-                costs.append(cost // cuts)
-        return grouped(self._backend, pieces, costs)
+        options, bags = self._program.options, self.spans.bags
+        whole = [(fused.Piece(n, options[n].table, 0, bags[n]), self.costs[n]) for n in self._program.fused]
+        return fused.in_slices(self._backend, whole)
 
 
 class Features:

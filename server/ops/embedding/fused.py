@@ -7,7 +7,7 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, BagLoops
-from lossd.server.ops.core.stages import in_parts, row_cost
+from lossd.server.ops.core.stages import grouped, in_parts, row_cost
 from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stage
 
@@ -40,6 +40,17 @@ def loops_for(backend: Backend, dtype: np.dtype[Any]) -> BagLoops | None:
 def cost_of_id(width: int, dtype: np.dtype[Any]) -> int:
     """These loops take half the time for a byte that most kernels do."""
     return row_cost(width * dtype.itemsize) // 2
+
+
+def in_slices(backend: Backend, features: Sequence[tuple[Piece, int]]) -> tuple[list[list[Piece]], int]:
+    """Whole features with their costs, cut and grouped for `pooling`."""
+    pieces, costs = [], []
+    for whole, cost in features:
+        bags = whole.high
+        for cut in range(cuts := min(bags, -(-cost // backend.slice_bytes))):
+            pieces.append(whole if cuts == 1 else whole._replace(low=bags * cut // cuts, high=bags * (cut + 1) // cuts))
+            costs.append(cost // cuts)
+    return grouped(backend, pieces, costs)
 
 
 def pooling(loops: BagLoops, bags: Bags, tables: Sequence[Array], parts: Sequence[Sequence[Piece]], cost: int) -> Stage:

@@ -12,7 +12,7 @@ from lossd.protos.tensors import Array, Spec
 from lossd.server.kernels import Backend, DeviceArray, Feature, Shared, arithmetic_type
 from lossd.server.ops.core.attributes import Attributes
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays
-from lossd.server.ops.core.stages import by_rows, in_one_piece, row_cost, running_bytes, sized
+from lossd.server.ops.core.stages import by_rows, byte_count, count, in_one_piece, running_bytes, sized
 from lossd.server.ops.core.sums import RowSums
 from lossd.server.scheduling.task import Stage, Stages
 
@@ -20,17 +20,18 @@ from . import fused
 from .checks import SPARSE_INDICES, SPARSE_VALUES, bounds_of
 from .segments import Segments, by_segments, gather_reduce, sort_by, starts_of_runs
 
+_LEAST_FUSED_COST = 128 * 1024  # smaller lookups gain more by sharing a launch with other callers'
 _INDEX_BYTES = 96  # of the arrays that hold something for each index or bag, and their temporaries
 
 
 def lookup_bytes(
-    backend: Backend, indices: int, bags: int, width: int, upstream: int, has_winners: bool
+    backend: Backend, indices: int, bags: int, width: int, upstream: Spec | None, has_winners: bool
 ) -> tuple[int, int]:
-    """A `Program`'s scratch and shared bytes, given the elements of the upstream gradient if there is one."""
+    """A `Program`'s scratch and shared bytes for one feature."""
     # The mode "max" holds each bag's winners, and a row that is in every bag has a term for each.
-    winner_bytes = 8 * upstream * has_winners
+    winner_bytes = 8 * count(upstream) * has_winners if upstream else 0
     scratch_bytes = _INDEX_BYTES * (indices + bags) + 4 * running_bytes(backend, indices, 8 * width)
-    return scratch_bytes + 5 * winner_bytes, 8 * upstream + winner_bytes
+    return scratch_bytes + 5 * winner_bytes, (byte_count(upstream) if upstream else 0) + winner_bytes
 
 
 class _Cap(NamedTuple):
@@ -107,10 +108,16 @@ class Lookups:
             self._weights = inputs["per_sample_weights"].reshape(-1)[self._kept].astype(np.float64)
 
     def forward(self, results: Arrays) -> Stages:
-        yield from self._reduce(out=results["output"].reshape(len(self._bounds) - 1, self._width))
+        out, cost = results["output"].reshape(len(self._bounds) - 1, self._width), self._cost()
+        loops = fused.loops_for(self._backend, self._dtype) if cost >= _LEAST_FUSED_COST else None
+        if loops and self._mode != "max" and self._attributes["max_norm"] is None and out.size:
+            pieces = fused.in_slices(self._backend, [(fused.Piece(0, 0, 0, len(out)), cost)])
+            yield fused.pooling(loops, self._as_bags(out), [self._table.on_device(np.asarray)], *pieces)
+        else:
+            yield from self._reduce(out=out)
 
     def backward(self, upstream: Array, wanted: Collection[str], results: Mapping[str, Any]) -> Stages:
-        out, cost = results.get("grad_weight"), len(self._rows) * row_cost(self._width * self._dtype.itemsize)
+        out, cost = results.get("grad_weight"), self._cost()
         loops = fused.loops_for(self._backend, self._dtype) if upstream.dtype == self._dtype else None
         is_plain = self._mode != "max" and not self._attributes["scale_grad_by_freq"]
         if loops and isinstance(out, RowSums) and is_plain and "grad_per_sample_weights" not in wanted:
@@ -156,6 +163,9 @@ class Lookups:
             segments.by_term["targets"], shared["winners"] = targets, Shared(winners)
         kernel = _sum_winners if self._mode == "max" else gather_reduce
         yield by_segments(self._backend, segments, shared, {"out": out}, kernel)
+
+    def _cost(self) -> int:
+        return max(len(self._rows), len(self._bounds)) * fused.cost_of_id(self._width, self._dtype)
 
     def _as_bags(self, pooled: Array) -> fused.Bags:
         feature = Feature(0, len(self._rows), 0, len(self._bounds) - 1, 0, self._width, self._mode == "mean", -1)

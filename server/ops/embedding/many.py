@@ -108,10 +108,11 @@ def _prepare(inputs: Specs, attributes: Attributes, wanted: Collection[str], bac
     if upstream and upstream.dtype != dtype:
         scratch_bytes += pooled * dtype.itemsize
     if not features.others:
-        return Program(features.stages, scratch_bytes)
+        return Program(features.stages, scratch_bytes, checks_quickly=True)
     rows = min(pooled, bags * widest)
     has_winners = any(each.mode == "max" for each in options)
-    scratch, shared = lookup_bytes(backend, count(inputs["input"]), bags, widest, rows * bool(upstream), has_winners)
+    own_upstream = upstream and Spec([rows], "float64")
+    scratch, shared = lookup_bytes(backend, count(inputs["input"]), bags, widest, own_upstream, has_winners)
     returned = [table for number, table in enumerate(tables) if gradient_of(numbered("weight", number)) in wanted]
     scratch += 8 * rows + max((byte_count(table) + 32 * sizes(table)[0] for table in returned), default=0)
     return Program(features.stages, scratch_bytes + scratch, shared)

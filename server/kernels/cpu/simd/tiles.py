@@ -158,11 +158,16 @@ def run_at(start: int, length: int) -> Group:
 
 
 @inlined
+def prefetch_bytes(address: int, nbytes: int) -> None:
+    """Start to load a run of memory. Past its first lines the CPU's own prefetcher takes over."""
+    for line in range(address & -64, address + min(nbytes, 512), 64):
+        prefetch(line)
+
+
+@inlined
 def prefetch_row(view: View, row: int, width: int) -> None:
-    """Start to load a row of a flat view. Past its first lines the CPU's own prefetcher takes over."""
-    row_bytes = width * view.itemsize
-    for line in range(0, min(row_bytes + 63, 512), 64):
-        prefetch(view.address + row * row_bytes + line)
+    """Of a flat view."""
+    prefetch_bytes(view.address + row * width * view.itemsize, width * view.itemsize)
 
 
 # Tiles
