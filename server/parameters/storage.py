@@ -29,9 +29,9 @@ def _scatter(backend: Backend, options: None, source: DeviceArray, rows: DeviceA
     target[rows] = source
 
 
-def set_to(backend: Backend, value: float, array: DeviceArray, rows: DeviceArray | None = None) -> None:
+def set_to(backend: Backend, value: float, array: DeviceArray) -> None:
     """A kernel for `sweep`."""
-    array[... if rows is None else rows] = value
+    array[...] = value
 
 
 def as_matrix(array: DeviceArray) -> DeviceArray:
@@ -54,36 +54,16 @@ def assignment(array: DeviceArray, start: int, source: Array) -> Launch:
     return Launch(_assign, None, {"source": source}, {}, {"target": Shared(target)}, 0, joins=False)
 
 
-def sweep(
-    backend: Backend,
-    kernel: Callable[..., None],
-    options: Hashable,
-    arrays: Mapping[str, DeviceArray],
-    rows: DeviceArray | None,
-    results: list[Array] | None = None,
-) -> Stage:
-    """A kernel that works in place on matrices of one shape, or on their `rows`.
-
-    With `results`, each slice also writes one number to `out`, and the list gets those arrays.
-    """
-    matrices = {name: as_matrix(array) for name, array in arrays.items()}
-    first = next(iter(matrices.values()))
-    length, unit = (first.size, first.itemsize) if rows is None else (len(rows), first[:1].nbytes)
-    step = max(1, backend.slice_bytes // max(1, unit))
-    starts = range(0, length if first.size else 0, step)
-    outs = [{"out": np.zeros(1)} if results is not None else {} for _ in starts]
-    if results is not None:
-        results += [out["out"] for out in outs]
+def sweep(backend: Backend, kernel: Callable[..., None], options: Hashable, arrays: Mapping[str, DeviceArray]) -> Stage:
+    """A kernel that works in place on the elements of arrays of one size."""
+    flat = {name: array.reshape(-1) for name, array in arrays.items()}
+    parts = chunks(first := next(iter(flat.values())), backend.slice_bytes)
 
     def launch(index: int) -> Launch:
-        part = slice(starts[index], starts[index] + step)
-        views = {name: each.reshape(1, -1)[:, part] for name, each in matrices.items()} if rows is None else matrices
-        shared = {name: Shared(view) for name, view in views.items()}
-        return Launch(
-            kernel, options, {} if rows is None else {"rows": rows[part]}, outs[index], shared, 0, joins=False
-        )
+        shared = {name: Shared(each[parts[index]]) for name, each in flat.items()}
+        return Launch(kernel, options, {}, {}, shared, 0, joins=False)
 
-    return Stage(len(starts), min(length, step) * unit * len(arrays), launch)
+    return Stage(len(parts), min(first.nbytes, backend.slice_bytes) * len(arrays), launch)
 
 
 class Storage:
@@ -139,7 +119,7 @@ class Storage:
     async def copy(self, array: DeviceArray, elements: DeviceArray) -> None:
         """Set its first elements to those of a vector on the device."""
         arrays = {"source": elements, "target": array.reshape(-1)[: len(elements)]}
-        await self.run(sweep(self.backend, _assign, None, arrays, None))
+        await self.run(sweep(self.backend, _assign, None, arrays))
 
     async def gather(self, array: DeviceArray, rows: Array) -> Array:
         """A copy of some rows on the host, as a matrix."""

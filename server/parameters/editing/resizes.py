@@ -95,9 +95,7 @@ class _Resize(Edit):
             await draw(storage, value, parameter.distribution, first * math.prod(value.shape[1:]))
         if parameter.initial_state > parameter.state_floor:  # for which their zeros stand
             for array in state:
-                await storage.run(
-                    sweep(storage.backend, set_to, parameter.initial_state, {"array": array[first:]}, None)
-                )
+                await storage.run(sweep(storage.backend, set_to, parameter.initial_state, {"array": array[first:]}))
 
     def _reserve_growth(self, memory: Reservation) -> None:
         what = f"growing {self.parameter.name} to {self._rows} rows"
