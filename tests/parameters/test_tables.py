@@ -8,7 +8,7 @@ import torch
 from numpy.testing import assert_array_equal
 from support.features import as_leaves, random_call, random_tables
 from support.oracle import assert_close, normal, refusal
-from support.servers import Server
+from support.servers import Server, run_python
 
 from lossd.client import Conflict, DeadlineExceeded, Normal, TooLarge, connect
 
@@ -232,6 +232,25 @@ def test_no_more_than_64_mib_are_deferred(unix_server, run):
         assert counts == [False, False, True]
         assert client.sync(table) == [9000**2 * 2**10]
         client.delete(table)
+
+
+def test_a_forked_child_does_not_send_what_its_parent_has_deferred(unix_server, run):
+    script = """
+        import os, sys
+        import numpy as np
+        from lossd.client import connect
+
+        client = connect(sys.argv[1], run=sys.argv[2])
+        table = client.put("t", np.zeros((1, 2**15)), trainable=True)
+        client.accumulate("embedding", np.ones((1, 2**15)), input=[0], weight=table, defer=True)
+        if not os.fork():
+            client.scale({table: 1})
+            os._exit(0)
+        assert os.wait()[1] == 0
+        assert client.sync(table) == [2**15]
+        client.delete(table)
+    """
+    run_python(script, unix_server.address, run)
 
 
 def test_a_deferred_gradient_counts_once_when_its_step_fails(on_cpu):

@@ -30,6 +30,9 @@ class SharedMemory:
         self.regions[region.id] = region
         return region.memory, region
 
+    def holding(self, array):
+        return None
+
     def remember_result_sizes(self, header, sizes):
         self.result_sizes[header] = sizes
 

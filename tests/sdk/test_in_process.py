@@ -1,6 +1,7 @@
 """`connect("inprocess")`. The tests in tests/ops run through it too."""
 
 import gc
+import itertools
 import os
 import sys
 import threading
@@ -78,8 +79,23 @@ def test_small_calls_run_on_the_callers_thread_and_large_ones_on_the_engines(cli
     assert runs_here(client.cross_entropy, *problem(*SMALL)) == 1
     assert runs_here(client.forward, "embedding", input=[0], weight=table) == 1
     assert runs_here(client.linear_cross_entropy, [[1.0, 2.0]], table, [0]) == 2
-    assert runs_here(add_ones, client, table) == 1
+    assert runs_here(add_ones, client, table) == 2  # of which the first makes room for the gradient
+    assert runs_here(client.step, table, "sgd") == runs_here(add_ones, client, table) == 1
     assert runs_here(client.cross_entropy, *problem(3000, 1000)) == 0
+
+
+def test_a_failure_in_a_stage_that_the_caller_works_on_ends_that_call_alone(client, monkeypatch):
+    def failing(backend, launches):
+        if next(turns) == 2:
+            raise RuntimeError("a planted fault")
+        run(backend, launches)
+
+    table, ids = client.put("t", np.ones((10, 64), "float32")), [np.zeros((4096, 20), int)]
+    run, turns = CpuBackend.run, itertools.count()
+    monkeypatch.setattr(CpuBackend, "run", failing)
+    with pytest.raises(LossdError, match="RuntimeError"):
+        client.embedding_bags(ids, [table])
+    assert (client.embedding_bags(ids, [table]) == 20).all()
 
 
 MISTAKES = {

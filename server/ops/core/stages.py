@@ -97,7 +97,7 @@ def row_cost(row_bytes: int) -> int:
 
 
 def grouped(backend: Backend, items: Sequence[Item], costs: Sequence[int]) -> tuple[list[list[Item]], int]:
-    """Neighbours in groups that make a slice each, the costliest first so that threads end together; and their mean cost."""
+    """Neighbours in groups of a slice each, the costliest first so that threads end together; and the mean cost."""
     total = sum(costs)
     if total <= backend.slice_bytes:
         return [list(items)] * bool(items), total
