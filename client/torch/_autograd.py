@@ -1,11 +1,10 @@
 """The one autograd function, and the `Rule` that tells it what to ask of the service in each direction."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
 import torch
-import torch.distributed as distributed
 from torch import Tensor
 
 from lossd.client._client import Client
@@ -13,7 +12,7 @@ from lossd.protos.errors import Conflict, InvalidArgument, quoted
 
 from ._clients import default_client
 from ._compile import eager
-from ._internals import as_plain_tensors, gets_gradient, has_gradient_hooks
+from ._internals import gets_gradient, is_tracing
 from ._resident.parameter import Parameter
 from ._resident.view import View
 from ._tensors import Like, to_gradient, to_tensor
@@ -34,6 +33,7 @@ class Rule:
     given_client: Client | None
     timeout: float | None
     outputs: Sequence[str] = ()  # further ones, which get no gradient
+    reads_resident: bool = field(default=True, kw_only=True)  # in the backward pass, so they must not be written to
 
     def apply(self, inputs: Mapping[str, Any], saved: Tensors | None = None, dtype: torch.dtype | None = None) -> Any:
         """The output, as `dtype` if that is given. With further `outputs`, a tuple of it and those.
@@ -45,32 +45,38 @@ class Rule:
                 raise InvalidArgument(f"{self.op}: outputs names further outputs, which {quoted(name)} is not.")
         self.wanted: dict[str, Like] = {}  # the local inputs that need a gradient
         self.trained: dict[str, Parameter] = {}  # the remote ones that do
-        self._steps: list[tuple[Parameter, int]] = []
-        tensors, client, is_recorded = {}, self.given_client, torch.is_grad_enabled()
+        self._seen: list[tuple[Parameter, int, int]] = []  # each with its count of steps and its revision
+        tensors, is_recorded = {}, torch.is_grad_enabled()
         for name, each in inputs.items():
             if isinstance(each, View):
-                parameter = each.parameter
-                if each.rows is not None:
-                    each.refuse(self.op)
-                if parameter.catch_up():
-                    raise Conflict(
-                        f"{self.op}: the step that raised was taken on the server, and the local parameters have only "
-                        "now followed. Run this forward pass again."
-                    )
-                client, self.attributes[name] = client or parameter.client, parameter.handle
-                self._steps.append((parameter, parameter.handle.steps))
-                if is_recorded and each.requires_grad:
+                parameter = self._resident(each)
+                handle = self.attributes[name] = parameter.handle
+                self._seen.append((parameter, handle.steps, parameter.revision()))
+                if is_recorded and parameter is each and parameter.requires_grad:
                     self.trained[name] = parameter
             else:
                 tensors[name] = each
                 if is_recorded and each.requires_grad:
                     self.wanted[name] = Like(each.shape, each.dtype, each.device)
-        self.client = client or default_client()
+        if self._seen and is_tracing():
+            self._seen[0][0].refuse("tracing", "A trace would keep this call's result. Trace the rest of the model.")
+        self.client = self.given_client or (self._seen[0][0].client if self._seen else default_client())
         saved = tensors if saved is None else saved
         _, output, *further = _Remote.apply(self, tensors, saved, *self.trained.values(), *tensors.values())  # type: ignore[no-untyped-call]
         if dtype and dtype != output.dtype:
             output = output.to(dtype)
         return (output, *further) if further else output
+
+    def _resident(self, view: View) -> Parameter:
+        parameter = view.parameter
+        if view is not parameter and (view.rows is not None or view.requires_grad):
+            view.refuse(self.op, "It takes the whole parameter, as it is or detached.")
+        if parameter.catch_up():
+            raise Conflict(
+                f"{self.op}: the step that raised was taken on the server, and the local parameters have only now "
+                "followed. Run this forward pass again."
+            )
+        return parameter
 
     def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
         """The op's results, and all that is to be saved. Saved gradients have names that begin with "grad_"."""
@@ -98,15 +104,14 @@ class Rule:
 
         Autograd gets a zero for each that DDP or a hook may wait for.
         """
-        for parameter, steps in self._steps:
-            if parameter.handle.steps != steps:
-                raise Conflict(f"{self.op}: the parameter {parameter.name!r} was stepped between forward and backward.")
-        due = {name: each for (name, each), is_due in zip(self.trained.items(), reached, strict=True) if is_due}
+        for parameter, steps, revision in self._seen:
+            if parameter.handle.steps != steps or (self.reads_resident and parameter.revision() != revision):
+                change = "stepped" if parameter.handle.steps != steps else "written to"
+                raise Conflict(f"{self.op}: {parameter.label} was {change} between forward and backward.")
+        trained = zip(self.trained.items(), reached, strict=True)
+        due = {name: each for (name, each), is_reached in trained if is_reached and each.requires_grad}
         if names := [name for name, parameter in due.items() if parameter.open_gradient(upstream.device)]:
             self.call_accumulate(upstream, saved, names)
-        if not (distributed.is_available() and distributed.is_initialized()):
-            with as_plain_tensors():
-                due = {name: parameter for name, parameter in due.items() if has_gradient_hooks(parameter)}
         is_sparse = bool(self.attributes.get("sparse"))  # as DDP then expects
         return [each.zero_for_autograd(is_sparse) if name in due else None for name, each in self.trained.items()]
 

@@ -84,6 +84,7 @@ def _look_up(rule: Rule, inputs: dict[str, Any], max_norm: float | None, norm_ty
     table = inputs["weight"]
     if isinstance(table, View):
         rule.attributes |= {"max_norm": max_norm, "norm_type": norm_type}
+        rule.reads_resident = reads_table
         return placed(rule.apply(inputs), table)
     rescaled = _rescale(table, inputs["input"], max_norm, norm_type)
     rule.attributes |= {"max_norm": None if rescaled else max_norm, "norm_type": norm_type}
@@ -97,8 +98,8 @@ def _look_up(rule: Rule, inputs: dict[str, Any], max_norm: float | None, norm_ty
 
 def placed(rows: Tensor, table: View) -> Tensor:
     """In the type of a resident table and on its device. While that is the CPU, they stay on the indices' device."""
-    device = table.own("device")
-    return rows.to(rows.device if device.type == "cpu" else device, table.own("dtype"))
+    device = table.device
+    return rows.to(rows.device if device.type == "cpu" else device, table.dtype)
 
 
 def _rescale(table: Tensor, indices: Tensor, max_norm: float | None, norm_type: float) -> bool:

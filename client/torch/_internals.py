@@ -47,6 +47,11 @@ def active_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
     return torch.nn.parallel.DistributedDataParallel._active_ddp_module
 
 
+def is_tracing() -> bool:
+    """By `torch.jit.trace` or `make_fx`."""
+    return torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def version(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version

@@ -146,6 +146,7 @@ class Collectives:
         collective.writers.add(request.writers)
         self._waiting[call] = collective, request, work
         self._start_or_stop(collective, request, work)
+        self._reconsider_syncs()
         try:
             if collective.has_begun:
                 return
@@ -154,7 +155,7 @@ class Collectives:
             if call.done():
                 raise _withdrawn()
             if not collective.has_begun and not collective.outcome.done():
-                raise _late(request, patience, collective.barrier)
+                raise _late(request, patience, collective.barrier, self._excused(request))
         finally:
             self._leave(call)
 
@@ -166,10 +167,22 @@ class Collectives:
                 del collective.terms[request.rank]
             self._start_or_stop(*waiting)
 
+    def _reconsider_syncs(self) -> None:
+        for waiting in [each for each in self._waiting.values() if each[1].kind == "Sync"]:
+            self._start_or_stop(*waiting)
+
+    def _excused(self, request: Request) -> set[int]:
+        """A rank that waits in the step has added all of its terms, so one rank alone may measure, as for a log."""
+        if request.kind != "Sync" or request.world_size == 1:
+            return request.joined()
+        stepping = [each for _, each, _ in self._waiting.values() if each.kind == "Step"]
+        ranks = [{each.rank for each in stepping if parameter in each.parameters} for parameter in request.parameters]
+        return request.joined() | set.intersection(*ranks)
+
     def _start_or_stop(self, collective: _Collective, request: Request, work: Work) -> None:
         if collective.has_begun:
             return
-        is_full = collective.barrier.is_full(request.joined())
+        is_full = collective.barrier.is_full(self._excused(request))
         if is_full and not collective.work:
             collective.work = start_now(_work(collective, request, work))
             if not collective.work.done():
@@ -207,9 +220,9 @@ def _disagreement(request: Request) -> Conflict:
     return Conflict(f"the ranks disagree on the step of {name}: on whether to skip it, or on its options.")
 
 
-def _late(request: Request, seconds: float, barrier: Barrier[Any]) -> DeadlineExceeded:
+def _late(request: Request, seconds: float, barrier: Barrier[Any], excused: set[int]) -> DeadlineExceeded:
     subject = f"the {request.kind} of {request.parameters[0].name}"
-    if not (ranks := barrier.missing(request.joined())):
+    if not (ranks := barrier.missing(excused)):
         return DeadlineExceeded(
             f"{subject} waited {seconds:.3g} s for other calls on its parameters, such as a get or a save. "
             "Nothing was changed."

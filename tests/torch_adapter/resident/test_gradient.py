@@ -150,6 +150,26 @@ def test_a_gradient_that_was_kept_does_not_pass_for_a_later_one(client):
         kept.norm()
 
 
+def test_a_table_that_is_frozen_between_forward_and_backward_gets_no_gradient(client):
+    def script(model):
+        loss = model(ids(0))
+        model.users.requires_grad_(False)
+        loss.backward()
+        SGD(model.parameters(), lr=0.1).step()
+
+    assert_alike(script, client)
+
+
+def test_a_write_between_forward_and_backward_is_refused_where_the_backward_pass_reads_the_table(client):
+    model = new_model(client)
+    table, hidden = model.items.weight, torch.ones(1, 4, dtype=torch.float64)
+    lookup, head = model(ids(0)), nn.functional.linear_cross_entropy(hidden, table, torch.tensor([0]))
+    table.data.fill_(1)
+    with pytest.raises(Conflict, match="was written to between forward and backward"):
+        head.backward()
+    lookup.backward()
+
+
 def test_backward_adds_only_to_its_inputs(client):
     def script(model):
         model(ids(0)).backward(inputs=[model.items.weight, model.top.bias])

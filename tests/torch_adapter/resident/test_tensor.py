@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from support.models import EXACT, ROWS, WIDTH, assert_alike, ids, new_model, train, values
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
@@ -52,7 +53,6 @@ READS = {
     "an element": lambda p: p[0, 0].item(),
     "a row": lambda p: p[0].tolist(),
     "rows by a tensor": lambda p: p[torch.tensor([1])],
-    "a lookup in some rows": lambda p: F.embedding(torch.tensor([0]), p[1:]),
     "clone": lambda p: p.detach().clone(),
     "flattening": lambda p: nn.utils.parameters_to_vector([p]),
     "another parameter": lambda p: nn.Parameter(p.data),
@@ -86,6 +86,8 @@ def test_usual_mistakes_get_a_hint_of_their_own(client):
         weight.register_hook(print)
     with pytest.raises(InvalidArgument, match=r"use backward\(\)"):
         torch.autograd.grad(model[0](torch.tensor([0])).sum(), [weight])
+    with pytest.raises(InvalidArgument, match="takes the whole parameter"):
+        F.embedding(torch.tensor([0]), weight[1:])
     with pytest.raises(InvalidArgument, match="max_norm would change weight"):
         F.embedding(torch.tensor([0]), weight, max_norm=1)
 
@@ -141,6 +143,22 @@ def test_a_gradient_from_another_autograd_function_is_never_dropped(client):
 
     with pytest.raises(RuntimeError, match="returned an invalid gradient"):
         Lookup.apply(new_model(client).items.weight).sum().backward()
+
+
+def test_a_table_that_another_autograd_function_has_returned_is_refused(client):
+    class Reverse(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, table: table.detach())
+        backward = staticmethod(lambda ctx, upstream: -upstream)
+
+    with pytest.raises(InvalidArgument, match="takes the whole parameter, as it is or detached"):
+        F.embedding(ids(0), Reverse.apply(new_model(client).items.weight))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace.*` is deprecated")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda model, ids: make_fx(model)(ids)])
+def test_tracing_is_refused(client, trace):
+    with pytest.raises(InvalidArgument, match="A trace would keep this call's result"):
+        trace(new_model(client).users, ids(0))
 
 
 def test_data_of_another_shape_or_table_is_refused(client):
