@@ -35,9 +35,7 @@ class Backward:
     def is_valid(self) -> bool:
         """Whether the server will take it."""
         bags, dtype = self.bags, self.bags.dtype
-        is_alike = {type(each) is Handle and each.dtype == dtype for each in bags.tables} == {True} and min(
-            bags.widths
-        ) > 0
+        is_alike = all(type(each) is Handle and each.dtype == dtype for each in bags.tables) and 0 not in bags.widths
         return is_alike and self.upstream.shape == bags.shape and self.upstream.dtype in FLOATS and bags.is_valid
 
     def for_network(self, transport: Transport) -> "Backward | None":
@@ -97,10 +95,8 @@ def merged(several: Sequence[Backward], transport: Transport) -> Backward:
                 features.append(each.bags.feature(number))
                 parts.append(rows)
     bags, types = Bags(features, is_flat=True), {part.dtype for part in parts}
-    upstream, size = (
-        transport.empty_input(bags.shape, types.pop() if len(types) == 1 else bags.dtype),
-        sum(map(np.size, parts)),
-    )
+    upstream = transport.empty_input(bags.shape, types.pop() if len(types) == 1 else bags.dtype)
+    size = sum(map(np.size, parts))
     np.concatenate(parts, axis=None, out=upstream[:size], casting="unsafe")
     upstream[size:] = 0
     return Backward(bags, upstream, list({handle.key: handle for each in several for handle in each.handles}.values()))

@@ -1,6 +1,8 @@
 import secrets
 
 import pytest
+from support.proxy import Proxy
+from support.tables import tidy_client
 
 from lossd.client import connect
 
@@ -13,10 +15,8 @@ def run():
 
 @pytest.fixture
 def client(device_server, run):
-    with connect(device_server.address, run=run, timeout=60) as client:
+    with tidy_client(device_server.address, run) as client:
         yield client
-        for handle in client.list_parameters().values():
-            client.delete(handle)
 
 
 @pytest.fixture
@@ -32,7 +32,11 @@ def any_client(request, device, way, run, tmp_path):
 @pytest.fixture
 def cpu_client(tcp_server, run):
     """For what no back end has a part in."""
-    with connect(tcp_server.address, run=run, timeout=60) as client:
+    with tidy_client(tcp_server.address, run) as client:
         yield client
-        for handle in client.list_parameters().values():
-            client.delete(handle)
+
+
+@pytest.fixture
+def proxy(tcp_server):
+    with Proxy(tcp_server.address) as proxy:
+        yield proxy

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from support.features import as_leaves, random_call, random_tables
 from support.oracle import assert_close, normal
-from support.proxy import Proxy
 from support.servers import eventually
+from support.tables import tidy_client
 
 from lossd.client import connect
 
@@ -14,17 +14,9 @@ POOLED_BYTES = 2048 * 64 * 4
 
 
 @pytest.fixture
-def proxy(tcp_server):
-    with Proxy(tcp_server.address) as proxy:
-        yield proxy
-
-
-@pytest.fixture
 def client(proxy, run):
-    with connect(proxy.address, run=run, timeout=60) as client:
+    with tidy_client(proxy.address, run) as client:
         yield client
-        for handle in client.list_parameters().values():
-            client.delete(handle)
 
 
 def bytes_of(proxy, call, *arguments, **options):

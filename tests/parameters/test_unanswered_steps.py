@@ -8,7 +8,6 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support.proxy import Proxy
 from support.servers import eventually
 from support.tables import add_ones, new_table, slow_get, steps_in, train
 from support.wire import open_channel
@@ -22,12 +21,6 @@ from lossd.protos.parameters_pb2_grpc import ParameterServiceStub
 @pytest.fixture
 def device_server(tcp_server):
     return tcp_server
-
-
-@pytest.fixture
-def proxy(tcp_server):
-    with Proxy(tcp_server.address) as proxy:
-        yield proxy
 
 
 @pytest.fixture

@@ -4,11 +4,21 @@ import contextlib
 
 import numpy as np
 
+from lossd.client import connect
 from lossd.protos import parameters_pb2, parameters_pb2_grpc
 
 from .wire import open_channel
 
 ONE_ROW_BYTES = 40  # of the gradient that `add_ones` leaves: a row, its id and a hash table
+
+
+@contextlib.contextmanager
+def tidy_client(address, run):
+    """Of a shared server, on which it leaves no parameter."""
+    with connect(address, run=run, timeout=60) as client:
+        yield client
+        for handle in client.list_parameters().values():
+            client.delete(handle)
 
 
 def new_table(client, name="table", rows=3, **options):
