@@ -11,7 +11,7 @@ from lossd.protos.tensors import FLOATS, Array
 
 from ._arrays import as_array
 from ._bags import OP, Bags, bags_of, single_lookup
-from ._handles import Handle, listed
+from ._handles import Handle, distinct, listed
 from ._headers import names
 from ._repeats import Repeats
 from ._transports.base import Distance, Request, Transport
@@ -31,6 +31,10 @@ class Backward:
 
     def is_for(self, keys: Set[Hashable]) -> bool:
         return any(handle.key in keys for handle in self.handles)
+
+    def has_other_tables(self) -> bool:
+        """Which it does not add to, and which may be deleted or resized while it is held."""
+        return len(self.bags.named_tables()) > len(self.handles)
 
     def is_valid(self) -> bool:
         """Whether the server will take it."""
@@ -72,8 +76,8 @@ def backward_of(
             )
         bags, upstream = bags_of(**{"tables": None, **arguments}), as_array("grad_output", grad_output, "float")
         trainable = bags.trainable()
-        handles = list(dict.fromkeys(listed(gradients))) if gradients else trainable
-        if not handles or not set(trainable).issuperset(handles):
+        handles = distinct(listed(gradients)) if gradients else trainable
+        if not handles or not {each.key for each in trainable}.issuperset(each.key for each in handles):
             raise InvalidArgument(f"{OP}: accumulate adds to tables that were put as trainable, which are {trainable}.")
         return Backward(bags, upstream, handles)
     if not (defer or transport.distance is Distance.NETWORK) or names(gradients) not in ((), ("weight",)):
@@ -90,8 +94,9 @@ def merged(several: Sequence[Backward], transport: Transport) -> Backward:
     """As one call, for tables of one type."""
     features, parts = [], []
     for each in several:
+        keys = {handle.key for handle in each.handles}
         for number, (table, rows) in enumerate(zip(each.bags.tables, each.bags.rows_in(each.upstream), strict=True)):
-            if table in each.handles:
+            if type(table) is Handle and table.key in keys:
                 features.append(each.bags.feature(number))
                 parts.append(rows)
     bags, types = Bags(features, is_flat=True), {part.dtype for part in parts}
@@ -99,4 +104,4 @@ def merged(several: Sequence[Backward], transport: Transport) -> Backward:
     size = sum(map(np.size, parts))
     np.concatenate(parts, axis=None, out=upstream[:size], casting="unsafe")
     upstream[size:] = 0
-    return Backward(bags, upstream, list({handle.key: handle for each in several for handle in each.handles}.values()))
+    return Backward(bags, upstream, distinct(handle for each in several for handle in each.handles))

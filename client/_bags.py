@@ -13,7 +13,7 @@ from lossd.protos.errors import InvalidArgument, quoted
 from lossd.protos.tensors import FLOATS, Array
 
 from ._arrays import as_array
-from ._handles import Handle
+from ._handles import Handle, distinct
 from ._headers import call_request
 from ._transports.base import Request
 
@@ -44,7 +44,6 @@ def _joined(parts: Sequence[Array], length: int, dtype: np.dtype[Any]) -> Array:
     joined = np.empty(padded(length), dtype)
     joined[length:] = 0
     np.concatenate(parts, axis=None, out=joined[:length], casting="unsafe")
-    joined.flags.writeable = False  # which spares an engine in process its copy
     return joined
 
 
@@ -133,7 +132,7 @@ class Bags:
         return dict(zip(map(table_name, chosen), self.tables, strict=True)), attributes
 
     def trainable(self) -> list[Handle]:
-        return list(dict.fromkeys([each for each in self.tables if type(each) is Handle and each.trainable]))
+        return distinct(each for each in self.tables if type(each) is Handle and each.trainable)
 
     def named_tables(self) -> dict[str, Table]:
         return self._arguments[0]

@@ -97,6 +97,14 @@ def _ticket(run: str, name: str, incarnation: int, rank: int, world_size: int, w
 Handles: TypeAlias = Handle | Iterable[Handle]
 
 
+def distinct(handles: Iterable[Handle]) -> list[Handle]:
+    """The first of those that add to one gradient."""
+    first: dict[object, Handle] = {}
+    for handle in handles:
+        first.setdefault(handle.key, handle)
+    return list(first.values())
+
+
 def listed(parameters: Handles) -> list[Handle]:
     handles = list(parameters) if isinstance(parameters, Iterable) else [parameters]
     if not all(isinstance(each, Handle) for each in handles):

@@ -9,6 +9,8 @@ from ._handles import Handle
 from ._transports.base import Request, Transport
 
 _MOST_BYTES = 64 * 1024**2  # that are held, and so that one call then has
+# Of passes for one table, as under gradient accumulation. Their call must fit where each alone would have.
+_MOST_REPEATED_BYTES, _MOST_REPEATS = 4 * 1024**2, 64
 
 
 class Held:
@@ -30,6 +32,10 @@ class Held:
     def add(self, backward: Backward, transport: Transport) -> bool:
         """A copy of it, unless too much is held."""
         is_first = not self
+        keys = {handle.key for handle in backward.handles}
+        repeats = [each.nbytes for each in self._passes if each.is_for(keys)]
+        if repeats and (len(repeats) >= _MOST_REPEATS or sum(repeats, backward.nbytes) > _MOST_REPEATED_BYTES):
+            return False
         if sum([each.nbytes for each in self._passes], backward.nbytes) > _MOST_BYTES:
             return False
         # A single feature waits to be joined with others, and its rows are summed then.
@@ -41,6 +47,17 @@ class Held:
 
     def handles(self) -> list[Handle]:
         return [handle for each in list(self._passes) for handle in each.handles] if self else []
+
+    def sent_with(self, handles: Iterable[Handle]) -> list[Handle]:
+        """The other handles of passes for these that were sent, and whose answer was an error or did not come."""
+        keys = {each.key for each in handles}
+        return [
+            handle
+            for each in list(self._sent)
+            if each.is_for(keys)
+            for handle in each.handles
+            if handle.key not in keys
+        ]
 
     def calls_for(
         self, handles: Iterable[Handle], transport: Transport, request_of: Callable[[Backward], Request]
@@ -55,7 +72,8 @@ class Held:
             unsent = [each for each in chosen if each not in calls]
             for dtype in dict.fromkeys(each.bags.dtype for each in unsent):
                 alike = [each for each in unsent if each.bags.dtype == dtype]
-                whole = alike[0] if len(alike) == 1 else merged(alike, transport)
+                is_ready = len(alike) == 1 and not alike[0].has_other_tables()
+                whole = alike[0] if is_ready else merged(alike, transport)
                 if len(alike) > 1 or len(whole.bags.tables) == 1:
                     whole = whole.for_network(transport) or whole
                 calls[whole] = request_of(whole)

@@ -76,7 +76,8 @@ class TrainingCalls:
         """False for one that had better go now: because that costs less, or so that its error comes now."""
         session, handles = self._session, backward.handles
         is_dear = session.transport.distance is Distance.PROCESS and backward.upstream.nbytes >= _DEAR_COPY_BYTES
-        if is_dear or not backward.is_valid():
+        # A maximum's gradient depends on the table, and the server lets other ranks write that until it has the pass.
+        if is_dear or not backward.is_valid() or ("max" in backward.bags.modes and handles[0].world_size > 1):
             return False
         with uninterrupted(WRITE_GRACE_SECONDS):
             self._catch_up(handles, timeout)
@@ -150,7 +151,11 @@ class TrainingCalls:
 
     def skip(self, parameters: Handles, *, timeout: float | None = None) -> None:
         """Wait for every rank, and clear the gradients without a step."""
-        self._decide(listed(parameters), {}, timeout)
+        handles = listed(parameters)
+        if others := self._session.job.held.sent_with(handles):
+            with contextlib.suppress(LossdError):  # which leaves their gradients in doubt
+                self._session.send_held(others, timeout)
+        self._decide(handles, {}, timeout)
 
     def settle(self, parameters: Handles, *, timeout: float | None = None) -> bool:
         """Whether a `step` or `skip` that has just raised was taken all the same. If not, it never will be."""

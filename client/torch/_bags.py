@@ -1,7 +1,6 @@
 """embedding_bags."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from lossd.protos.errors import InvalidArgument
 
 from ._autograd import Rule, Tensors
 from ._compile import eager
-from ._internals import as_plain_tensors
 from ._resident.view import View
 from ._tensors import to_tensor
 
@@ -35,21 +33,26 @@ def embedding_bags(
     """An `embedding_bag` of each input in its table, side by side: (batch size, sum of the tables' widths).
 
     An input is a (batch size, length) tensor of ids, `(ids, offsets)` or `(ids, offsets, per_sample_weights)`. `mode`
-    and `padding_idx` are for all inputs, or lists. Resident tables share one call, and PyTorch looks local ones up.
+    and `padding_idx` are for all inputs, or lists. Resident tables of one stored type share a call, and PyTorch looks
+    local ones up.
     """
     tables = list(tables) if isinstance(tables, torch.nn.ParameterList) else tables
-    if isinstance(tables, list | tuple) and tables and all(map(isinstance, tables, itertools.repeat(View))):
+    calls: dict[object, list[int]] = {}  # the features that can share one
+    for number, table in enumerate(tables) if isinstance(tables, list | tuple) else ():
+        if isinstance(table, View):
+            link = table.parameter.link
+            calls.setdefault((link.client, link.dtype), []).append(number)
+    if len(calls) == 1 and len(*calls.values()) == len(tables):
         return _look_up(inputs, tables, mode, padding_idx, client, timeout)
 
     bags = bags_of(inputs, _stand_ins(tables), mode, padding_idx)  # for its checks
     bags.check_values()
-    resident = [number for number, table in enumerate(tables) if isinstance(table, View)]
-    parts = {}
-    if resident:
-        chosen = ([each[number] for number in resident] for each in (inputs, tables, bags.modes, bags.paddings))
+    parts: dict[int, Tensor] = {}
+    for numbers in calls.values():
+        chosen = ([each[number] for number in numbers] for each in (inputs, tables, bags.modes, bags.paddings))
         own_inputs, own_tables, modes, paddings = chosen
         pooled = _look_up(own_inputs, own_tables, modes, [None if n < 0 else n for n in paddings], client, timeout)
-        parts = dict(zip(resident, torch.split(pooled, [bags.widths[number] for number in resident], 1), strict=True))
+        parts.update(zip(numbers, torch.split(pooled, [bags.widths[number] for number in numbers], 1), strict=True))
     return torch.cat(
         [parts[n] if n in parts else _locally(bags, n, inputs[n], tables[n]) for n in range(len(tables))], 1
     )
@@ -97,8 +100,7 @@ def _look_up(
     rule = _BagsRule(OP, {}, client, timeout)
     rule.arguments = inputs, mode, padding_idx
     pooled: Tensor = rule.apply(named, {})
-    with as_plain_tensors():
-        dtypes, own_device = {table.dtype for table in tables}, tables[0].device
+    dtypes, own_device = {table.dtype for table in tables}, tables[0].device
     # As in `placed`: while the tables are on the CPU, their rows go where the ids are.
     device = own_device if own_device.type != "cpu" or not isinstance(device, torch.device) else device
     return pooled.to(device, functools.reduce(torch.promote_types, dtypes))

@@ -94,8 +94,7 @@ class Engine:
             plan = call.check(header)
             call.admit(plan.input_bytes + plan.result_bytes)
             arrays = list(map(_as_kernels_read_it, inputs))
-            exposed = [n for n in plan.integer_inputs if arrays[n].flags.writeable or not arrays[n].flags.owndata]
-            call.start(arrays, list(map(self.memory.allocate, plan.results)), exposed)
+            call.start(arrays, list(map(self.memory.allocate, plan.results)), plan.integer_inputs)
             self.scheduler.dispatch()
         except Exception as error:
             call.fail(error)

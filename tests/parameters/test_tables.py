@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 from support.features import as_leaves, random_call, random_tables
 from support.oracle import assert_close, normal, refusal
 from support.servers import Server, run_python
+from support.tables import tidy_client
 
 from lossd.client import Conflict, DeadlineExceeded, Normal, TooLarge, connect
 
@@ -224,14 +225,12 @@ def test_threads_that_step_the_tables_of_one_deferred_call_count_it_once(on_cpu)
 
 
 def test_no_more_than_64_mib_are_deferred(unix_server, run):
-    with connect(unix_server.address, run=run) as client:
-        table, counts = client.put("t", np.zeros((1, 2**10)), trainable=True), []
-        for _ in range(3):
+    with tidy_client(unix_server.address, run) as client:
+        tables = put_all(client, [np.zeros((1, 2**10))] * 3)
+        for table in tables:
             add(client, [table], [np.zeros((3000, 1), int)], np.broadcast_to(1.0, (3000, 2**10)), defer=True)
-            counts.append(client.attach("t").nbytes > table.nbytes)
-        assert counts == [False, False, True]
-        assert client.sync(table) == [9000**2 * 2**10]
-        client.delete(table)
+        assert [client.attach(each.name).nbytes > each.nbytes for each in tables] == [False, False, True]
+        assert client.sync(tables) == [3000**2 * 2**10] * 3
 
 
 def test_a_forked_child_does_not_send_what_its_parent_has_deferred(unix_server, run):
@@ -264,3 +263,61 @@ def test_a_deferred_gradient_counts_once_when_its_step_fails(on_cpu):
     on_cpu.step(first, "sgd", lr=1)
     other.result()
     assert_array_equal(on_cpu.get("t"), -0.5)
+
+
+def defer_ones(client, tables, **options):
+    ids = [[[0]]] * len(tables)
+    client.accumulate("embedding_bags", np.ones((1, len(tables))), inputs=ids, tables=tables, defer=True, **options)
+
+
+def two_tables(client):
+    return [client.put(name, np.zeros((2, 1)), trainable=True) for name in "ab"]
+
+
+def test_deferred_micro_batches_fit_where_each_alone_does(small_server, run):
+    with tidy_client(small_server.address, run) as client:
+        rows = int(0.8 * small_server.metric("lossd_memory_limit_bytes")) // 256
+        table = client.put("table", Normal((rows, 64), std=0), trainable=True)
+        for _ in range(60):
+            client.accumulate("embedding", np.ones((4096, 64), "f4"), input=np.arange(4096), weight=table, defer=True)
+        client.step(table, "sgd", lr=1)
+        assert (client.get(table, rows=4095) == -60).all()
+
+
+def test_the_passes_of_a_table_that_nobody_steps_do_not_pile_up(on_cpu):
+    table, _ = two_tables(on_cpu)
+    for _ in range(65):
+        defer_ones(on_cpu, [table])
+    with pytest.raises(Conflict, match="has a gradient"):  # which another rank hears only of what the server has
+        on_cpu.write(on_cpu.attach("a", rank=1, world_size=2), [0], [[1]])
+
+
+def test_a_deferred_pass_outlasts_a_table_that_it_does_not_add_to(on_cpu):
+    other, table = two_tables(on_cpu)
+    defer_ones(on_cpu, [other, table], gradients=[table])
+    on_cpu.delete(other)
+    on_cpu.step(table, "sgd", lr=1)
+    assert on_cpu.get(table).tolist() == [[-1], [0]]
+
+
+def test_a_refused_step_and_a_skip_of_one_table_leave_the_other_its_gradient(on_cpu):
+    defer_ones(on_cpu, tables := two_tables(on_cpu))
+    assert "lr is -1" in refusal(on_cpu.step, tables[0], "sgd", lr=-1)
+    on_cpu.skip(tables[0])
+    on_cpu.step(tables, "sgd", lr=1)
+    assert [on_cpu.get(each)[0, 0] for each in tables] == [0, -1]
+
+
+def test_two_handles_of_one_table_may_share_a_call(on_cpu):
+    table, _ = two_tables(on_cpu)
+    defer_ones(on_cpu, [table, on_cpu.attach("a")])
+    on_cpu.step(table, "sgd", lr=1)
+    assert on_cpu.get(table)[0, 0] == -2
+
+
+def test_no_rank_writes_a_table_that_anothers_maximum_depends_on(on_cpu):
+    two_tables(on_cpu)
+    first, second = (on_cpu.attach("a", rank=rank, world_size=2) for rank in range(2))
+    defer_ones(on_cpu, [second], mode="max")
+    with pytest.raises(Conflict, match="has a gradient"):
+        on_cpu.write(first, [1], [[5]])

@@ -70,3 +70,10 @@ def test_a_frozen_table_is_left_alone_and_the_result_follows_the_type_of_the_tab
     assert [(old - each.get()).sum().item() for old, each in zip(before, module, strict=True)] == pytest.approx([3, 0])
     with pytest.raises(Conflict, match="stepped between forward and backward"):
         pooled.sum().backward()
+
+
+def test_frozen_and_trainable_16_bit_tables_go_together(client):
+    local = torch.randn(2, 5, 3).half()
+    tables = [remote.Parameter(str(n), each, requires_grad=bool(n), client=client) for n, each in enumerate(local)]
+    pooled = remote.embedding_bags([torch.tensor([[4]])] * 2, tables)
+    assert torch.equal(pooled, local[:, 4].reshape(1, 6).float())
