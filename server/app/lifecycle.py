@@ -39,6 +39,8 @@ _log = logging.getLogger(__name__)
 _LARGEST_MESSAGE = 256 * 1024**2
 _NARROWEST_WINDOW, _WIDEST_WINDOW = 2 * 1024**2, 64 * 1024**2
 
+_WIND_DOWN_SECONDS = 1.0
+
 _SERVICES = [each.full_name for each in SERVICES]
 _GRPC_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
@@ -75,6 +77,12 @@ class _Health:
         state = health_pb2.HealthCheckResponse.SERVING if ready else health_pb2.HealthCheckResponse.NOT_SERVING
         for name in health.OVERALL_HEALTH, *_SERVICES:
             await self._servicer.set(name, state)
+
+
+async def _wait_for_other_tasks() -> None:
+    """gRPC's `stop` may return before its cancelled handlers end, and logs a traceback if they are cancelled again."""
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(others, timeout=_WIND_DOWN_SECONDS)
 
 
 class Server(NamedTuple):
@@ -118,6 +126,7 @@ async def running(
         loop.call_soon_threadsafe(leave)
 
     async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(_wait_for_other_tasks)
         address = listen(server, settings.listen, security.credentials)
         stack.callback(asyncio.create_task(security.follow_files()).cancel)
         exported = settings.metrics and stack.enter_context(export_metrics(metrics, settings.metrics, status.is_ready))
