@@ -16,6 +16,7 @@ import typer
 
 from lossd.protos.addresses import absolute_path, unix_path
 from lossd.protos.errors import LossdError
+from lossd.protos.shards import WHOLE, Shard
 from lossd.protos.sharing import socket_beside
 from lossd.server import Settings, StartupError
 from lossd.server.app.devices import WrapBackend
@@ -63,7 +64,7 @@ def _parser(parse: Callable[[str], object]) -> Callable[[str], object]:
     return parse_option
 
 
-_device, _size = _parser(parse_device), _parser(parse_size)
+_device, _size, _shard = _parser(parse_device), _parser(parse_size), _parser(Shard.parse)
 
 
 def _option(name: str, doc: str, **details: Any) -> Any:
@@ -127,6 +128,15 @@ def serve(
             metavar="PATH",
         ),
     ] = None,
+    shard: Annotated[
+        Any,
+        _option(
+            "shard",
+            "Hold only this shard's rows of every parameter. The index counts from 0.",
+            parser=_shard,
+            metavar="INDEX/COUNT",
+        ),
+    ] = None,
     name: Annotated[
         str | None, _option("name", "Makes the server save its parameters when it stops, and restore them at start.")
     ] = None,
@@ -181,6 +191,7 @@ def serve(
         token=os.environ.get("LOSSD_TOKEN", "").strip(),
         insecure=insecure,
         load=[absolute_path(path) for path in load or ()],
+        shard=shard or WHOLE,
         name=name,
         state_dir=state_dir,
         **{setting: limit for setting, limit in limits.items() if limit},

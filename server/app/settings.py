@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from lossd.protos.addresses import absolute_path
+from lossd.protos.shards import WHOLE, Shard
 
 from . import cgroups
 
@@ -71,6 +72,7 @@ class Settings:
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
     load: Sequence[Path] = ()
+    shard: Shard = WHOLE
     name: str | None = None  # a named server keeps its parameters over a restart
     state_dir: Path | None = None  # None is a folder for its name, under the user's state folder
     owns_process: bool = True  # false for an engine in a caller's process

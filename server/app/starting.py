@@ -20,7 +20,8 @@ from .settings import Settings
 async def start_engine(settings: Settings, device: Device, memory: HostMemory, metrics: Metrics) -> Engine:
     """Returns once it holds the parameters from its files."""
     memory.budget.limit -= device.pinned_bytes
-    engine = Engine(device.backend, memory, metrics, settings.state_dir or _default_state_dir(settings), device.budget)
+    state_dir = settings.state_dir or _default_state_dir(settings)
+    engine = Engine(device.backend, memory, metrics, state_dir, device.budget, settings.shard)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(engine.close)
         try:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Cancelled
+from lossd.protos.shards import WHOLE, Shard
 from lossd.protos.tensors import Array, encode_specs
 from lossd.server.kernels import Backend
 from lossd.server.memory.budget import Budget
@@ -46,9 +47,10 @@ class Engine:
         metrics: Metrics,
         state_dir: Path,
         device_budget: Budget | None = None,
+        shard: Shard = WHOLE,
     ) -> None:
         self.memory, self.metrics, self.scheduler = memory, metrics, Scheduler(backend, metrics.batch)
-        self.store = Store(Storage(backend, self.scheduler), device_budget or memory.budget)
+        self.store = Store(Storage(backend, self.scheduler), device_budget or memory.budget, shard)
         self.parameters = ParameterService(self.store, memory.budget, state_dir, metrics.step)
         self.unary: Mapping[str, Callable[[Any], Awaitable[Any]]] = {
             "InferShape": _infer_shape,

@@ -12,7 +12,6 @@ from lossd.protos import parameters_pb2
 from lossd.protos.errors import Conflict, InvalidArgument, quoted
 from lossd.protos.tensors import Array, Spec, dtype_code
 from lossd.server.kernels import DeviceArray
-from lossd.server.ops.core.stages import sizes
 
 from .gradient import Gradient
 from .locks import RWLock
@@ -63,12 +62,24 @@ class Parameter:
     A get or a save shares `snapshot_lock` instead, and is among the `watchers`. So a change of some rows need not
     wait for it, and one of all rows waits for `snapshot_lock`, where no lookup queues behind it.
 
+    On a shard, `spec` and the arrays have only the rows that it holds of `whole_shape`.
+
     A parameter that has left the store may have lost its arrays, so whoever gets a lock checks `is_gone`.
     """
 
-    def __init__(self, name: Name, value: DeviceArray, memory: Reservation, epoch: int, *, trainable: bool) -> None:
+    def __init__(
+        self,
+        name: Name,
+        value: DeviceArray,
+        memory: Reservation,
+        epoch: int,
+        *,
+        trainable: bool,
+        whole_shape: tuple[int, ...] | None = None,
+    ) -> None:
         self.name, self.value, self.memory = name, value, memory
         self.spec, self.trainable = Spec(value.shape, value.dtype), trainable
+        self.whole_shape: tuple[int, ...] = value.shape if whole_shape is None else whole_shape
         self.gradient = Gradient(memory) if trainable else None
         self.algorithm, self.steps = "", 0
         self.state: dict[str, DeviceArray] = {}
@@ -139,7 +150,7 @@ class Parameter:
         return parameters_pb2.ParameterInfo(
             parameter={**(name or self.name)._asdict(), "epoch": self.epoch},
             dtype=dtype_code(self.spec.dtype),
-            shape=sizes(self.spec),
+            shape=self.whole_shape,
             trainable=self.trainable,
             incarnation=self.incarnation,
             lineage=self.lineage,
@@ -154,9 +165,17 @@ class Parameter:
 
     def description(self) -> parameters_pb2.ParameterInfo:
         """As `describe`, but the next call changes it. A step mostly changes two fields, and making one takes long."""
-        facts = self.spec, self.epoch, self.incarnation, self.lineage, self.algorithm, self.joins.rejoins, *self.state
-        if not self._described or self._described[0] != (facts, self.memory.nbytes):
-            self._described = (facts, self.memory.nbytes), self.describe()
+        facts: tuple[Hashable, ...] = (
+            self.whole_shape,
+            self.epoch,
+            self.incarnation,
+            self.lineage,
+            self.algorithm,
+            self.joins.rejoins,
+        )
+        facts += self.memory.nbytes, *self.state
+        if not self._described or self._described[0] != facts:
+            self._described = facts, self.describe()
         info = self._described[1]
         info.round, info.steps = self.round.number, self.steps
         return info

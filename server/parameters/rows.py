@@ -10,7 +10,7 @@ from .parameter import Parameter
 
 
 def row_shape(parameter: Parameter) -> tuple[int, ...]:
-    if not parameter.spec.shape:
+    if not parameter.whole_shape:
         raise InvalidArgument(f"{parameter.name} is a scalar, so it has no rows.")
     return sizes(parameter.spec)[1:]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Conflict, InvalidArgument, NotFound, quoted
+from lossd.protos.shards import WHOLE, Shard
 from lossd.protos.tensors import Spec
 from lossd.server.memory.budget import Budget
 from lossd.server.ops.core.stages import sizes
@@ -59,8 +60,8 @@ class Store:
     An epoch is a server's life from start to stop. `epochs` lists those whose work the store holds, this one last.
     """
 
-    def __init__(self, storage: Storage, budget: Budget) -> None:
-        self.storage, self.budget = storage, budget
+    def __init__(self, storage: Storage, budget: Budget, shard: Shard = WHOLE) -> None:
+        self.storage, self.budget, self.shard = storage, budget, shard
         self.own: dict[Name, Parameter] = {}
         self.common: dict[str, Parameter] = {}  # from the server's files, and frozen, for every run
         self.epochs = [secrets.randbits(64)]
@@ -105,10 +106,10 @@ class Store:
     def of_run(self, run: str) -> list[Parameter]:
         return [parameter for name, parameter in self.own.items() if name.run == run]
 
-    async def blank(self, name: Name, spec: Spec, *, trainable: bool) -> Parameter:
-        """Zeros, for which the caller has set memory aside. Calls find it once it is added."""
-        value = await self.storage.full(sizes(spec), spec.dtype)
-        return Parameter(name, value, Reservation(self.budget), self.epochs[-1], trainable=trainable)
+    async def blank(self, name: Name, whole: Spec, *, trainable: bool) -> Parameter:
+        """This shard's rows as zeros, for which the caller has set memory aside. Calls find it once it is added."""
+        value = await self.storage.full(self.shard.shape(shape := sizes(whole)), whole.dtype)
+        return Parameter(name, value, Reservation(self.budget), self.epochs[-1], trainable=trainable, whole_shape=shape)
 
     def add(self, parameters: Sequence[Parameter], memory: Reservation) -> None:
         for parameter in parameters:

@@ -48,14 +48,13 @@ class _Upload(Source):
         stack: contextlib.ExitStack,
     ) -> None:
         self._store, self._claims, self._request = store, claims, request
-        self.name, self._sent = Name.of(request.parameter), _check(request)
-        self._spec = Spec(
-            self._sent.shape, arithmetic_type(self._sent.dtype) if request.trainable else self._sent.dtype
-        )
+        self.name, whole = Name.of(request.parameter), _check(request)
+        self._sent = Slot.of(self.name.name, store.shard.spec(whole))
+        self._spec = Spec(whole.shape, arithmetic_type(whole.dtype) if request.trainable else whole.dtype)
         self._incoming, is_drawn = stack.enter_context(Incoming(data, [self._sent])), request.HasField("distribution")
         self._distribution = checked_distribution(request.distribution, self.name.name) if is_drawn else None
         self.id = request.upload
-        self.names, self.nbytes = [self.name], bytes_of(self._spec)
+        self.names, self.nbytes = [self.name], bytes_of(store.shard.spec(self._spec))
         self.label = str(self.name)
 
     def has_made(self, parameter: Parameter) -> bool:
@@ -79,9 +78,10 @@ class _Upload(Source):
             )
         # A trainable parameter is stored in a wider type than it was sent in, and can be read all the same.
         dtype = arithmetic_type(spec.dtype) if parameter.trainable else spec.dtype
-        if parameter.spec != Spec(spec.shape, dtype) or request.trainable > parameter.trainable:
+        held = Spec(parameter.whole_shape, parameter.spec.dtype)
+        if held != Spec(spec.shape, dtype) or request.trainable > parameter.trainable:
             found, wanted = ("trainable" if each.trainable else "frozen" for each in (parameter, request))
-            raise AlreadyExists(f"{name} exists as a {found} {parameter.spec}, but the call is for a {wanted} {spec}.")
+            raise AlreadyExists(f"{name} exists as a {found} {held}, but the call is for a {wanted} {spec}.")
         return False
 
     async def secure(self) -> None:
@@ -95,15 +95,16 @@ class _Upload(Source):
             await self._incoming.fill(self._store.storage, parameter.value, self._sent.dtype)
             await self._incoming.finish()
         else:
-            await draw(self._store.storage, parameter.value, self._distribution)
+            await draw(self._store, parameter.value, self._distribution)
         return [parameter]
 
 
-def _check(request: messages.PutRequest) -> Slot:
+def _check(request: messages.PutRequest) -> Spec:
     name = request.parameter.name
     check_name("name", name)
     check_name("run", request.parameter.run, may_be_empty=True)
-    sent = Slot.of(name, decode_spec(pb.TensorSpec(name=name, dtype=request.dtype, shape=request.shape)))
+    sent = decode_spec(pb.TensorSpec(name=name, dtype=request.dtype, shape=request.shape))
+    Slot.of(name, sent)  # which refuses unknown sizes
     if sent.dtype not in FLOATS and (request.trainable or request.HasField("distribution")):
         raise InvalidArgument(f"{quoted(name)} is {sent.dtype}, but must be a float to be trained or drawn.")
     if request.if_exists not in messages.IfExists.values():

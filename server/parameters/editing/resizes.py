@@ -43,15 +43,16 @@ class _Resize(Edit):
         self, store: Store, parameter: Parameter, rows: int, host_budget: Budget, stack: contextlib.ExitStack
     ) -> None:
         super().__init__(store, parameter)
-        self.id, self._rows, self._host_budget, self._stack = f"{rows} rows".encode(), rows, host_budget, stack
+        self.id, self._host_budget, self._stack = f"{rows} rows".encode(), host_budget, stack
+        self._whole_rows, self._rows = rows, store.shard.rows(rows)
         self._is_on_host, self._goes_through_host = store.storage.backend.xp is np, False
 
     def revision(self) -> int | None:
-        return self.history.revision if self.parameter.spec.shape[:1] == (self._rows,) else None
+        return self.history.revision if self.parameter.whole_shape[:1] == (self._whole_rows,) else None
 
     async def prepare(self, memory: Reservation) -> None:
         self._spec = Spec((self._rows, *row_shape(self.parameter)), self.parameter.spec.dtype)
-        check_limits(str(self.parameter.name), self._spec.shape)
+        check_limits(str(self.parameter.name), (self._whole_rows, *self._spec.shape[1:]))
         self._reserve_growth(memory)
         await self.store.storage.full((memory.nbytes,), np.dtype(np.uint8))  # which fails now, if it is to
 
@@ -82,6 +83,7 @@ class _Resize(Edit):
             if self._rows > before:
                 await self._set_new_rows(before, *arrays)
         parameter.spec, parameter.value = self._spec, arrays[0]
+        parameter.whole_shape = (self._whole_rows, *parameter.whole_shape[1:])
         parameter.state = dict(zip(names, arrays[1:], strict=True))
         if names:
             parameter.state_history.change()
@@ -92,13 +94,13 @@ class _Resize(Edit):
     async def _set_new_rows(self, first: int, value: DeviceArray, *state: DeviceArray) -> None:
         parameter, storage = self.parameter, self.store.storage
         if parameter.distribution:
-            await draw(storage, value, parameter.distribution, first * math.prod(value.shape[1:]))
+            await draw(self.store, value, parameter.distribution, first)
         if parameter.initial_state > parameter.state_floor:  # for which their zeros stand
             for array in state:
                 await storage.run(sweep(storage.backend, set_to, parameter.initial_state, {"array": array[first:]}))
 
     def _reserve_growth(self, memory: Reservation) -> None:
-        what = f"growing {self.parameter.name} to {self._rows} rows"
+        what = f"growing {self.parameter.name} to {self._whole_rows} rows"
         memory.grow_to(self._needed_bytes() - self.parameter.memory.nbytes, what)
 
     def _needed_bytes(self) -> int:

@@ -48,7 +48,7 @@ class _Sent(RowContent):
     def __init__(
         self, store: Store, claims: Claims, request: messages.WriteRequest, data: AsyncIterator[bytes]
     ) -> None:
-        self._storage, self._claims, self._name = store.storage, claims, Name.of(request.writer.parameter)
+        self._store, self._claims, self._name = store, claims, Name.of(request.writer.parameter)
         self.id, self.specs = request.id, decode_specs(request.tensors)
         self.algorithm, self.steps = request.algorithm, request.steps
         self._slots = {name: Slot.of(name, spec) for name, spec in self.specs.items()}
@@ -63,9 +63,9 @@ class _Sent(RowContent):
 
     async def fill(self, name: str, array: DeviceArray) -> None:
         if self.distribution:
-            await draw(self._storage, array, self.distribution)
+            await draw(self._store, array, self.distribution)
         else:
-            await self.incoming.fill(self._storage, array, self.specs[name].dtype)
+            await self.incoming.fill(self._store.storage, array, self.specs[name].dtype)
 
     async def finish(self) -> None:
         await self.incoming.finish()
