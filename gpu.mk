@@ -7,8 +7,9 @@ GPU_SITE := $(CURDIR)/build/gpu-check
 GPU_ENV := PYTHONPATH=$(GPU_SITE) PYTHONUNBUFFERED=1
 GPU_PYTEST := -m pytest --gpu --quiet -p no:cacheprovider
 # A process for each file, since a server compiles CuPy's kernels one at a time.
-GPU_TESTS := $(addprefix gpu-,$(wildcard $(addsuffix /test_*.py,tests/ops tests/cuda tests/parameters)) tests/cuda/kernels)
-# This leaves the benchmark its time. On an interrupt pytest still reports the failures so far.
+GPU_FIRST_TESTS := $(addprefix gpu-,$(wildcard tests/cuda/kernels/test_*.py) tests/torch_adapter/resident/test_devices.py)
+GPU_TESTS := $(addprefix gpu-,$(wildcard $(addsuffix /test_*.py,tests/ops tests/cuda tests/parameters)))
+# On an interrupt pytest still reports the failures so far.
 GPU_LIMIT := timeout --signal INT --kill-after 10 240
 SANITIZERS := $(addprefix gpu-,memcheck racecheck synccheck)
 DEPENDENCIES = $(shell $(PYTHON) -c 'import json, tomllib; \
@@ -16,12 +17,13 @@ DEPENDENCIES = $(shell $(PYTHON) -c 'import json, tomllib; \
 DOWNLOAD := $(PYTHON) -m pip download --quiet --only-binary=:all: --python-version 3.12 --dest $(WHEELS) \
 	$(foreach glibc,2_17 2_27 2_28,--platform manylinux_$(glibc)_x86_64) --platform manylinux2014_x86_64
 
-.PHONY: gpu-check gpu-wheels gpu-site gpu-bench $(GPU_TESTS) $(SANITIZERS)
+.PHONY: gpu-check gpu-wheels gpu-site gpu-bench $(GPU_FIRST_TESTS) $(GPU_TESTS) $(SANITIZERS)
 
-# The checks run side by side, and the benchmark alone. A failure of one does not keep the others from running.
+# The most telling first. Checks run side by side, and the benchmark alone. No failure keeps the others from running.
 gpu-check: gpu-site
-	$(GPU_MAKE) --keep-going --jobs --output-sync $(GPU_TESTS) $(SANITIZERS); checks=$$?; \
-	$(GPU_MAKE) gpu-bench && exit $$checks
+	failed=0; for targets in '$(GPU_FIRST_TESTS)' gpu-bench '$(GPU_TESTS) $(SANITIZERS)'; do \
+		$(GPU_MAKE) --keep-going --jobs $$([ "$$targets" = gpu-bench ] || echo --output-sync) $$targets || failed=1; \
+	done; exit $$failed
 
 # All but CuPy, PyTorch, Numba, NumPy and pytest, which must stay the machine's own.
 gpu-wheels:
@@ -37,7 +39,7 @@ gpu-site:
 	$(if $(wildcard $(WHEELS)/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile \
 		--target $(GPU_SITE) $(WHEELS)/*.whl)
 
-$(GPU_TESTS): gpu-%:
+$(GPU_FIRST_TESTS) $(GPU_TESTS): gpu-%:
 	$(GPU_ENV) $(GPU_LIMIT) $(PYTHON) $(GPU_PYTEST) $*
 
 $(SANITIZERS): gpu-%:

@@ -168,6 +168,7 @@ def serve(
     log_format: Annotated[
         LogFormat, _option("log-format", "The form of the log's lines.", case_sensitive=False)
     ] = LogFormat.TEXT,
+    default_gpu: Annotated[int, typer.Option(hidden=True)] = 0,
     private_to: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a server. Once it is ready it prints its addresses, as a line of JSON."""
@@ -182,6 +183,7 @@ def serve(
         listen,
         exported,
         device,
+        default_gpu=default_gpu,
         drain_seconds=drain_seconds,
         connection_seconds=connection_seconds,
         tls_cert=tls_cert,

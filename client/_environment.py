@@ -1,6 +1,7 @@
 """Settings that come from outside the program."""
 
 import os
+import sys
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,6 +14,13 @@ File: TypeAlias = str | os.PathLike[str]
 def variable(name: str) -> str | None:
     """An environment variable, unless it is blank."""
     return os.environ.get(name, "").strip() or None
+
+
+def callers_gpu() -> int:
+    """The one that PyTorch has been set to, or else that of this process's rank on its host."""
+    torch, rank = sys.modules.get("torch"), variable("LOCAL_RANK") or ""
+    current: int = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    return current or (int(rank) if rank.isdecimal() else 0)
 
 
 def chosen_state_dir(state_dir: File | None) -> Path:

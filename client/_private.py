@@ -16,7 +16,7 @@ from lossd.protos.errors import Unavailable
 
 from ._checks import checked_flag
 from ._concurrency.forks import Origin
-from ._environment import File, chosen_state_dir
+from ._environment import File, callers_gpu, chosen_state_dir
 
 _log = logging.getLogger("lossd.server")
 
@@ -37,7 +37,7 @@ class PrivateServer:
         flags = [
             *("--metrics", "127.0.0.1:0" if checked_flag("metrics", metrics) else "off"),
             *("--state-dir", str(chosen_state_dir(state_dir))),
-            *("--log-level", "warning", "--private-to", str(os.getpid())),
+            *("--log-level", "warning", "--default-gpu", str(callers_gpu()), "--private-to", str(os.getpid())),
         ]
         too_deep = len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMP_FOLDER
         folder = tempfile.mkdtemp(prefix="lossd-", dir="/tmp" if too_deep else None)

@@ -17,6 +17,7 @@ from lossd.client._concurrency.forks import Origin
 from lossd.client._concurrency.future import CallFuture
 from lossd.client._concurrency.signals import receive, uninterrupted
 from lossd.client._concurrency.timers import later
+from lossd.client._environment import callers_gpu
 from lossd.client._results import Results
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Cancelled, DeadlineExceeded, LossdError, Unavailable
@@ -45,7 +46,7 @@ class InProcessTransport(Transport):
         from lossd import server
 
         try:
-            self._embedded: EmbeddedEngine = server.EmbeddedEngine(server.engine_settings(state_dir))
+            self._embedded: EmbeddedEngine = server.EmbeddedEngine(server.engine_settings(state_dir, callers_gpu()))
         except (ValueError, server.StartupError) as error:
             raise Unavailable(f"the engine did not start: {error}") from None
         self._engine, self._loop, self._as_failure = self._embedded.engine, self._embedded.loop, server.as_failure

@@ -62,7 +62,7 @@ def cross_entropy(
     return rule.apply(inputs, _all_but_input(inputs), _loss_type(inputs))
 
 
-@implements(torch.nn.functional.linear_cross_entropy)
+@implements(getattr(torch.nn.functional, "linear_cross_entropy", None))  # which older releases lack
 @eager
 def linear_cross_entropy(
     input: Tensor,

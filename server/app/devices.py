@@ -3,11 +3,13 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias
 
 from lossd.server.kernels import Backend, DeviceLost, DeviceUnavailable
 from lossd.server.kernels.cache import cache_folder
 from lossd.server.memory.budget import Budget, in_units
+from lossd.server.memory.pages import mapped_zeros
 from lossd.server.telemetry.failures import StartupError
 from lossd.server.telemetry.metrics import Metrics
 
@@ -48,24 +50,26 @@ def _open_chosen(settings: Settings, metrics: Metrics, on_lost: Callable[[Device
     """The imports are slow, and only a running server needs them."""
     if settings.device != "cpu":
         try:
-            return _open_gpu(settings, metrics, on_lost)
+            with ThreadPoolExecutor(1) as thread:  # so that the caller's thread keeps its current device
+                return thread.submit(_open_gpu, settings, metrics, on_lost).result()
         except DeviceUnavailable as error:
             if settings.device != "auto":
                 raise StartupError(f"cannot use --device {settings.device}: {error}") from None
             _log.info("--device auto chose the CPU, because %s", error)
     from lossd.server.kernels.cpu import CpuBackend
 
-    return Device(CpuBackend(settings.threads, serves_others=settings.owns_process))
+    return Device(CpuBackend(settings.threads, serves_others=settings.owns_process, resident_zeros=mapped_zeros))
 
 
 def _open_gpu(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLost], None]) -> Device:
     from lossd.server.kernels.cuda import CudaBackend
-    from lossd.server.kernels.cuda.devices import first_gpu, import_cupy
+    from lossd.server.kernels.cuda.devices import count_gpus, first_gpu, import_cupy
 
     cupy, (_, _, number) = import_cupy(owns_process=settings.owns_process), settings.device.partition(":")
+    default = settings.default_gpu % count_gpus(cupy)  # as when each rank sees only its own
     backend = CudaBackend(
         cupy,
-        first_gpu(cupy) if settings.device == "auto" else int(number or 0),
+        first_gpu(cupy, default) if settings.device == "auto" else int(number or default),
         threads=settings.threads,
         most_pinned_bytes=int(_MOST_PINNED * settings.memory_limit),
         memory_limit=settings.device_memory_limit,
@@ -77,7 +81,8 @@ def _open_gpu(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLos
     budget = Budget(backend.memory_limit, "on the GPU", "--device-memory-limit")
     metrics.watch(
         gauges={
-            "device_used_bytes": ("Device memory that arrays hold.", backend.used_bytes),
+            "device_used_bytes": ("Device memory that arrays hold.", backend.memory.used_bytes),
+            "device_taken_bytes": ("Device memory that the server has taken.", backend.memory.taken_bytes),
             "device_in_flight_bytes": ("Device memory set aside for admitted calls.", lambda: budget.in_flight),
             "device_memory_limit_bytes": ("The most device memory that the server takes.", lambda: budget.limit),
             "pinned_bytes": ("Host memory that is pinned for copies.", lambda: backend.pinned_bytes),

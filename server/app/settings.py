@@ -60,6 +60,7 @@ class Settings:
     listen: str = "127.0.0.1:50051"
     metrics: str | None = "127.0.0.1:9464"
     device: str = "auto"  # or "cpu", "cuda" or "cuda:N"
+    default_gpu: int = 0  # that "cuda" means, and that "auto" tries first
     threads: int = field(default_factory=usable_cpus)
     memory_limit: int = field(default_factory=half_the_memory)
     device_memory_limit: int | None = None  # None is most of what is free at the start
@@ -87,7 +88,7 @@ _OF_AN_ENGINE: dict[str, Callable[[str], Any]] = {
 }
 
 
-def engine_settings(state_dir: Path) -> Settings:
+def engine_settings(state_dir: Path, default_gpu: int) -> Settings:
     """Those that an engine without a server has, from the variables. Raises ValueError for a wrong one."""
     given = {}
     for name, parse in _OF_AN_ENGINE.items():
@@ -96,4 +97,4 @@ def engine_settings(state_dir: Path) -> Settings:
                 given[name] = parse(text)
             except ValueError as error:
                 raise ValueError(f"{variable}: {error}") from None
-    return Settings(state_dir=state_dir, owns_process=False, **given)
+    return Settings(default_gpu=default_gpu, state_dir=state_dir, owns_process=False, **given)

@@ -162,6 +162,9 @@ class Backend(Hashable, Protocol):
     tile_rows: int  # the most rows that they span
     bag_loops: BagLoops | None  # without them, lookups are made of `gather_reduce`
 
+    resident_zeros: Callable[..., DeviceArray]
+    """(shape, dtype), for a kernel that makes an array which outlives its call. Once freed, it leaves the process."""
+
     def run(self, launches: Sequence[Launch]) -> None:
         """Run launches with equal keys as one. If their kernel fails, several are left as they were."""
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from lossd.server.kernels import Backend, DeviceArray
 from lossd.server.memory.budget import Budget
 from lossd.server.memory.pages import mapped_zeros
@@ -119,8 +117,8 @@ class Growth:
     def stage(self, backend: Backend) -> Stage:
         def grow(place: int) -> None:
             sums, capacity = self._lacking[place][1], self._capacities[place]
-            zeros = mapped_zeros if backend.xp is np else backend.xp.zeros
-            values, rows = zeros((capacity, sums.width), sums.dtype), mapped_zeros((capacity,), sums.rows.dtype)
+            values = backend.resident_zeros((capacity, sums.width), sums.dtype)
+            rows = mapped_zeros((capacity,), sums.rows.dtype)
             index = mapped_zeros((_index_length(capacity),), sums.rows.dtype)
             if count := sums.count:
                 values[:count], rows[:count] = sums.values[:count], sums.rows[:count]

@@ -8,7 +8,6 @@ import numpy as np
 
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, DeviceArray, Launch, Shared
-from lossd.server.memory.pages import mapped_zeros
 from lossd.server.scheduling.scheduler import Scheduler
 from lossd.server.scheduling.task import Stage
 
@@ -78,7 +77,7 @@ class Storage:
         made = []
 
         def make(backend: Backend, options: None) -> None:
-            made.append(array := mapped_zeros(shape, dtype) if backend.xp is np else backend.xp.zeros(shape, dtype))
+            made.append(array := backend.resident_zeros(shape, dtype))
             if value:
                 array[...] = value
 

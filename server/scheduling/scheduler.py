@@ -136,7 +136,7 @@ class Scheduler:
     def _brief_job(self) -> Job | None:
         """The only one in the queue, if its stage is short enough for the loop to stand still meanwhile."""
         if (job := self._queue.only_item()) and job.stage.is_even and not job.withheld:
-            return job if job.stage.slices * job.stage.slice_bytes <= self._backend.helped_bytes else None
+            return job if job.stage.slices * job.stage.slice_bytes < self._backend.helped_bytes else None
         return None
 
     def _help_with(self, job: Job) -> bool:

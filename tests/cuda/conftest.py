@@ -15,7 +15,6 @@ def cupy(real_gpu, stand_in):
         return stand_in
     import cupy
 
-    cupy.get_default_memory_pool().free_all_blocks()  # which would not count against a test's own limit
     return cupy
 
 

@@ -89,6 +89,15 @@ def test_workers_run_at_once_on_one_copy_of_a_shared_array(backend, rng):
         assert_array_equal(launch.writes["target"], table)
 
 
+def test_a_library_that_runs_out_of_memory_is_too_large(backend):
+    def sort(backend, options):
+        raise MemoryError("std::bad_alloc")  # as Thrust does
+
+    _, failures = run_batch(backend, as_batch([Launch(sort, None, {}, {}, {}, 0)]))
+    assert isinstance(failures[0], TooLarge)
+    assert "the GPU is out of memory" in str(failures[0])
+
+
 def test_a_request_that_runs_out_of_memory_fails_alone(cupy, rng):
     backend = cuda_backend(cupy, memory_limit=2**20)
     launches = [softmax_launch(rng, normal(rng, (rows, 1000, 1))) for rows in (3, 200, 5)]

@@ -1,7 +1,9 @@
 """`lossd serve` with a GPU, and without one."""
 
 import contextlib
+from urllib.request import urlopen
 
+import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from support.emulator import INSTALL, gpu_server
@@ -10,7 +12,7 @@ from support.problems import assert_works, problem
 from support.servers import Server, eventually
 from support.wire import open_channel
 
-from lossd.client import LossdError, TooLarge, connect
+from lossd.client import LossdError, PrivateServer, TooLarge, connect
 
 NO_CUPY = "import sys; sys.modules['cupy'] = None"
 OLD_GPU = f"{INSTALL}emulator.device.FACTS.update(major=7, minor=5)"
@@ -27,6 +29,7 @@ FIRST_GPU_TAKEN = f"""{INSTALL}
 def choose(number):
     if number == 0: raise emulator.device.CUDARuntimeError(46)
 vars(emulator.cupy.cuda.runtime).update(getDeviceCount=lambda: 2, setDevice=choose)"""
+THREE_GPUS = f"{INSTALL}emulator.cupy.cuda.runtime.getDeviceCount = lambda: 3"
 
 # Each has what is done to the server's process, the device asked for, the cause and the mend.
 OBSTACLES = {
@@ -80,6 +83,16 @@ def test_auto_logs_its_choice_and_the_reason(prelude, choice):
         assert_works(client)
 
 
+@pytest.mark.parametrize(("asked", "rank", "chosen"), [("auto", 2, 2), ("cuda", 4, 1), ("cuda:0", 2, 0)])
+def test_a_private_server_takes_the_gpu_of_its_callers_rank(monkeypatch, tmp_path, asked, rank, chosen):
+    (tmp_path / "sitecustomize.py").write_text(THREE_GPUS)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("LOSSD_DEVICE", asked)
+    monkeypatch.setenv("LOCAL_RANK", str(rank))
+    with PrivateServer(metrics=True) as server, urlopen(f"http://{server.metrics_address}/metrics") as page:
+        assert f'device="cuda:{chosen} (Emulated GPU)"' in page.read().decode()
+
+
 def test_admission_counts_device_memory(small_gpu):
     with connect(small_gpu.address) as client:
         with pytest.raises(TooLarge, match=r"on the GPU, but the server's limit is 16 MiB.*--device-memory-limit"):
@@ -99,6 +112,15 @@ def test_running_out_of_device_memory_fails_that_call_only(small_gpu):
         with pytest.raises(TooLarge, match="the GPU is out of memory"):
             client.cross_entropy(*problem(13, 10), z_loss=1)
         assert_works(client)
+
+
+def test_the_memory_of_a_deleted_parameter_serves_a_larger_one_and_goes_back_when_idle(small_gpu):
+    with connect(small_gpu.address) as client:
+        client.delete(client.put("first", np.ones(8 * 2**20, "uint8").view("float32")))
+        client.put("small", np.ones(2**10))
+        client.delete(client.put("second", np.ones(10 * 2**20, "uint8").view("float32")))
+        eventually(lambda: small_gpu.metric("lossd_device_taken_bytes") == 2**13)
+        client.delete("small")
 
 
 def test_the_metrics_show_device_memory_and_copy_time(real_gpu):

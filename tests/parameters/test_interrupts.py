@@ -61,7 +61,7 @@ class StockJob(Job):
 
     def step(self):
         self.optimizer.zero_grad()
-        torch.nn.functional.linear_cross_entropy(self.body(history), self.items, target).backward()
+        remote.linear_cross_entropy(self.body(history), self.items, target).backward()
         torch.nn.utils.clip_grad_norm_(self.body.parameters(), 1.0)
         self.optimizer.step()
 

@@ -181,7 +181,7 @@ def test_a_table_that_fills_the_memory_trains(small_server, run, rng, algorithm,
 
 @pytest.fixture(scope="module")
 def small_server(tmp_path_factory):
-    with Server("--memory-limit", "64MiB", "--state-dir", tmp_path_factory.mktemp("state")) as server:
+    with Server("--memory-limit", "64MiB", "--threads", 2, "--state-dir", tmp_path_factory.mktemp("state")) as server:
         yield server
 
 

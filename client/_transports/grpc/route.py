@@ -24,6 +24,9 @@ _GRPC_OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),  # or a client's two channels would share one connection
     ("grpc.enable_retries", 0),  # the SDK retries by itself
     ("grpc.max_receive_message_length", -1),
+    ("grpc.http2.bdp_probe", 0),  # by which gRPC would come to buffer most of a large reply beside its array
+    ("grpc.http2.lookahead_bytes", 16 * 1024**2),
+    ("grpc.http2.max_frame_size", 2 * 1024**2),
     ("grpc.keepalive_time_ms", 5000),
     ("grpc.keepalive_timeout_ms", 5000),
     ("grpc.http2.ping_timeout_ms", 5000),  # without which gRPC waits a minute for a ping's answer

@@ -19,11 +19,14 @@ class CpuBackend:
     tile_elements, tile_rows = 256 * 1024, 256
     factor_type = staticmethod(arithmetic_type)
 
-    def __init__(self, workers: int, *, serves_others: bool = True) -> None:
+    def __init__(
+        self, workers: int, *, serves_others: bool = True, resident_zeros: Callable[..., DeviceArray] = np.zeros
+    ) -> None:
         """Unless its thread `serves_others` meanwhile, a caller gains nothing by handing a single slice on."""
         self.inline_bytes = self.slice_bytes // 2 if serves_others else self.slice_bytes
         self.helped_bytes = 0 if serves_others else 32 * self.slice_bytes
         self.workers = self.units = workers
+        self.resident_zeros = resident_zeros
         self._one_thread = blas.one_thread()
         from . import bags, depthwise, gather, optimize, rectify, slots, softmax, tiled_softmax
 

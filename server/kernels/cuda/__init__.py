@@ -17,6 +17,7 @@ from lossd.server.kernels.errors import DeviceLost, DeviceUnavailable, DoesNotFi
 from . import depthwise, gather, optimize, products, rectify, softmax, sums, tiled_softmax
 from .devices import INSTALL, find_gpu
 from .launching import Kernels
+from .memory import DeviceMemory
 from .staging import Lane, Transfer
 
 # Warm-up, the compile check and the emulator all find the kernels here.
@@ -35,7 +36,7 @@ class CudaBackend:
     fewest_channels_last = math.inf
     bag_loops: BagLoops | None = None
     units = 1  # its threads only overlap copies with kernels
-    inline_bytes = helped_bytes = 0  # the event loop never waits for the device
+    inline_bytes = helped_bytes = 0  # the event loop never waits for the device, not even for an empty stage
     # Products over this many rows and 16,384 classes are bound by the tensor cores, and not by their float32
     # results. More rows would leave too few slices for their copies to overlap the products of others.
     tile_elements, tile_rows = 32 * 1024**2, 2048
@@ -67,9 +68,10 @@ class CudaBackend:
             self._kernels = Kernels(cupy, gpu, SOURCES)
             self._lanes = [Lane(cupy, lane_bytes) for _ in range(self.workers)]
             self.memory_limit: int = memory_limit or int(_SHARE_OF_FREE_MEMORY * self._runtime.memGetInfo()[0])
-            self._pool = cupy.get_default_memory_pool()
-            self._pool.set_limit(size=self.memory_limit)
-            cupy.cumsum(cupy.arange(2))  # CuPy's own kernels need CUDA's headers, which ours do not
+            self.memory = DeviceMemory(cupy, number, self.memory_limit)
+            self.resident_zeros: Callable[..., DeviceArray] = self.memory.resident_zeros
+            with self.memory.in_use():
+                cupy.cumsum(cupy.arange(2))  # CuPy's own kernels need CUDA's headers, which ours do not
             cupy.cuda.get_cublas_handle()  # which loads the library
             self._runtime.deviceSynchronize()
         except (*self._cuda_errors, MemoryError) as error:
@@ -88,11 +90,11 @@ class CudaBackend:
         lane = self._idle.get()
         try:
             self._runtime.setDevice(self.gpu.number)
-            with lane.stream:
+            with lane.stream, self.memory.in_use():
                 self._run(lane, launches)
         except Exception as error:
             self._check_health(lane)
-            if isinstance(error, self.xp.cuda.memory.OutOfMemoryError):
+            if isinstance(error, MemoryError):  # the pool's, or Thrust's
                 raise DoesNotFit(f"the GPU is out of memory: {error} Send less at a time, or try later.") from None
             raise
         finally:
@@ -131,10 +133,6 @@ class CudaBackend:
 
     def squared_norm(self, **arrays: Any) -> None:
         optimize.squared_norm(self._kernels, **arrays)
-
-    def used_bytes(self) -> int:
-        self._runtime.setDevice(self.gpu.number)  # CuPy has a pool for each device, and a device for each thread
-        return int(self._pool.used_bytes())
 
     def seconds_in(self) -> float:
         return sum(lane.seconds_in for lane in self._lanes)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -55,19 +56,20 @@ def _write_error(folder: Path) -> OSError | None:
     return None
 
 
-def first_gpu(cupy: Any) -> int:
-    """The number of the first that is new enough and starts. If none does, 0, whose own start gives the reason."""
+def first_gpu(cupy: Any, default: int) -> int:
+    """The first from `default` on that is new enough and starts. If none does, that one, whose start tells why."""
     runtime = cupy.cuda.runtime
-    for number in range(_count_gpus(runtime)):
+    for number in itertools.chain(range(default, count_gpus(cupy)), range(default)):
         with contextlib.suppress(DeviceUnavailable, runtime.CUDARuntimeError):
             find_gpu(cupy, number)
             runtime.setDevice(number)
             runtime.deviceSynchronize()  # which fails if it is broken, full, or another process's alone
             return number
-    return 0
+    return default
 
 
-def _count_gpus(runtime: Any) -> int:
+def count_gpus(cupy: Any) -> int:
+    runtime = cupy.cuda.runtime
     try:
         return int(runtime.getDeviceCount())
     except runtime.CUDARuntimeError as error:
@@ -81,7 +83,7 @@ def _count_gpus(runtime: Any) -> int:
 
 def find_gpu(cupy: Any, number: int) -> Gpu:
     runtime = cupy.cuda.runtime
-    if number >= (count := _count_gpus(runtime)):
+    if number >= (count := count_gpus(cupy)):
         choices = ", ".join(f"cuda:{each}" for each in range(count))
         raise DeviceUnavailable(f"there is no GPU {number}. Choose from {choices}, or check CUDA_VISIBLE_DEVICES.")
     facts = runtime.getDeviceProperties(number)

@@ -14,10 +14,7 @@ def backend(real_gpu):
 
 
 @pytest.fixture(autouse=True)
-def separate_allocations(cupy, real_gpu):
+def separate_allocations(backend, cupy, real_gpu, monkeypatch):
     """The sanitizer cannot see the bounds of arrays inside CuPy's pool."""
     if real_gpu:
-        cupy.cuda.set_allocator(None)
-    yield
-    if real_gpu:
-        cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)
+        monkeypatch.setattr(backend.memory, "in_use", lambda: cupy.cuda.using_allocator(None))

@@ -12,7 +12,6 @@ from . import arrays, cublas, device, kernels
 cupy = SimpleNamespace(
     **arrays.FUNCTIONS,
     ndarray=arrays.ndarray,
-    get_default_memory_pool=device.get_default_memory_pool,
     cuda=SimpleNamespace(
         Function=kernels.Function,
         MemoryPool=device.MemoryPool,
@@ -23,9 +22,9 @@ cupy = SimpleNamespace(
         cublas=cublas.Cublas(),
         driver=kernels.Driver(),
         get_cublas_handle=cublas.get_cublas_handle,
-        memory=SimpleNamespace(OutOfMemoryError=device.OutOfMemoryError),
         nvrtc=kernels.Nvrtc(),
         runtime=device.Runtime(),
+        using_allocator=device.using_allocator,
     ),
 )
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: N802, N815 (the names are CuPy's)
 
+import contextlib
 import ctypes
 import threading
 import weakref
@@ -68,28 +69,49 @@ class Guarded:
 
 
 class MemoryPool:
-    _limit = _MEMORY_BYTES
+    """It keeps what it has once taken until it is told to free that, but has no blocks to split."""
+
+    def __init__(self):
+        self._limit, self._taken, self._live = _MEMORY_BYTES, 0, weakref.WeakSet()
 
     def set_limit(self, size=None):
         self._limit = size or _MEMORY_BYTES
 
     def used_bytes(self):
-        return sum(each.size for each in allocations())
+        with lock:
+            return sum(each.size for each in self._live)
+
+    def total_bytes(self):
+        return self._taken
+
+    def free_all_blocks(self, stream=None):
+        with lock:
+            self._taken = self.used_bytes()
+
+    def malloc(self, size):
+        with lock:
+            if size + (used := self.used_bytes()) > self._limit:
+                raise OutOfMemoryError(size, used, self._limit)
+            _live.add(memory := Guarded(size))
+            self._live.add(memory)
+            self._taken = max(self._taken, used + size)
+            return memory
 
 
-_pool = MemoryPool()
+_default_pool = MemoryPool()
 
 
-def get_default_memory_pool():
-    return _pool
+@contextlib.contextmanager
+def using_allocator(allocator=None):
+    before, _current.allocator = getattr(_current, "allocator", None), allocator
+    try:
+        yield
+    finally:
+        _current.allocator = before
 
 
 def allocate(size):
-    with lock:
-        if size + (used := _pool.used_bytes()) > _pool._limit:
-            raise OutOfMemoryError(size, used, _pool._limit)
-        _live.add(memory := Guarded(size))
-        return memory
+    return (getattr(_current, "allocator", None) or _default_pool.malloc)(size)
 
 
 def allocations():
@@ -119,10 +141,10 @@ class Stream:
         self.ptr = self
 
     def __enter__(self):
-        _current.stream = self
+        self._before, _current.stream = getattr(_current, "stream", None), self
 
     def __exit__(self, *args):
-        _current.stream = None
+        _current.stream = self._before
 
     def synchronize(self):
         check_health()
@@ -154,7 +176,7 @@ class Runtime:
         check_health()
 
     def memGetInfo(self):
-        return _MEMORY_BYTES - _pool.used_bytes(), _MEMORY_BYTES
+        return _MEMORY_BYTES - sum(each.size for each in allocations()), _MEMORY_BYTES
 
     def memcpyAsync(self, dst, src, size, kind, stream):
         check_health()
