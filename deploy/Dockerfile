@@ -26,9 +26,11 @@ RUN python deploy/image/compile_cuda_kernels.py $ARCHITECTURES
 
 
 FROM ${BASE} AS runtime
-# The server refuses these addresses until it is given TLS and a way to know its callers, or LOSSD_INSECURE.
-ENV LOSSD_LISTEN=0.0.0.0:50051 LOSSD_METRICS=0.0.0.0:9464 LOSSD_LOG_FORMAT=json LOSSD_STATE_DIR=/var/lib/lossd/state
+# Both IPv4 and IPv6. The server refuses these until it is given TLS and a way to know its callers, or LOSSD_INSECURE.
+ENV LOSSD_LISTEN=[::]:50051 LOSSD_METRICS=[::]:9464 LOSSD_LOG_FORMAT=json LOSSD_STATE_DIR=/var/lib/lossd/state
 ENV PATH=/opt/lossd/bin:$PATH XDG_CACHE_HOME=/tmp/cache CUPY_CACHE_DIR=/tmp/cache/cupy
+# GKE mounts the GPU's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 RUN useradd --uid 10001 --user-group --home-dir /var/lib/lossd lossd \
     && install --directory --owner lossd --group lossd --mode 700 /var/lib/lossd
 COPY deploy/image/entrypoint deploy/image/healthcheck /usr/local/bin/

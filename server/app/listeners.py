@@ -5,6 +5,7 @@ import errno
 import logging
 import os
 import socket
+import socketserver
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ from lossd.protos.errors import quoted
 from lossd.server.telemetry.failures import StartupError
 
 _log = logging.getLogger(__name__)
+
+_BOTH_STACKS = "::"  # as gRPC reads it, whatever the system's default
 
 
 @contextlib.contextmanager
@@ -109,10 +112,20 @@ def _pages(metrics: Collector, is_ready: Callable[[], bool]) -> WSGIApplication:
 def export_metrics(metrics: Collector, address: str, is_ready: Callable[[], bool]) -> Iterator[str]:
     """Serves the metrics, and /healthz and /readyz for probes that speak no TLS."""
     host, port = _host_and_port(address)
+    if host == _BOTH_STACKS and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     with _opening(address, "--metrics"):
 
         class Server(ThreadingWSGIServer):
             address_family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+
+            def server_bind(self) -> None:
+                if host == _BOTH_STACKS:
+                    self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, False)
+                # Not the base class's, which looks the host's name up, and so waits for a DNS server out of reach.
+                socketserver.TCPServer.server_bind(self)
+                self.server_name, self.server_port = host, self.socket.getsockname()[1]
+                self.setup_environ()
 
             def handle_error(self, *arguments: object) -> None:
                 _log.debug("a request to the metrics port failed", exc_info=True)

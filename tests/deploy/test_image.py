@@ -5,12 +5,14 @@ import json
 import os
 import platform
 import shutil
+import sys
 from subprocess import CalledProcessError
 
 import numpy as np
 import psutil
 import pytest
 from support.images import built_image
+from support.networks import network_namespace
 from support.problems import assert_works
 from support.servers import free_address
 from support.tools import fetch, manifests, run
@@ -71,6 +73,34 @@ def test_it_compiles_nothing_at_the_start_whatever_the_cpus_model(image, address
 def test_it_refuses_to_serve_the_network_unprotected(image, folders):
     with pytest.raises(CalledProcessError, match="--insecure"):
         run("timeout", "60", "unshare", "--net", *image.command(image.entry_point, {}, folders))
+
+
+@pytest.mark.parametrize(
+    ("setting", "hosts"),
+    [("bindv6only", ["127.0.0.1", "[::1]"]), ("conf/all/disable_ipv6", ["127.0.0.1"])],
+    ids=["both stacks", "no IPv6"],
+)
+def test_its_own_addresses_answer_on_each_ip_stack(image, folders, setting, hosts):
+    ask = """if True:
+        import http.client, sys, lossd.client
+        with lossd.client.connect(f"{sys.argv[1]}:50051") as client:
+            (probe := http.client.HTTPConnection(f"{sys.argv[1]}:9464")).request("GET", "/readyz")
+            print(client.is_serving(), probe.getresponse().status)
+    """
+    with network_namespace() as inside:
+        run(*inside, "tee", f"/proc/sys/net/ipv6/{setting}", stdin="1")
+        with image.serving({"LOSSD_INSECURE": "true"}, folders, inside):
+            assert [run(*inside, sys.executable, "-c", ask, host) for host in hosts] == ["True 200\n"] * len(hosts)
+            run(*inside, *image.command(["healthcheck"], {}, folders))
+
+
+def test_it_finds_the_gpus_driver_where_gke_mounts_it(image, tmp_path):
+    shutil.copy(next(image.root.glob("usr/lib/*/libz.so.1.*")), tmp_path / "libcuda.so.1")
+    tmp_path.chmod(0o755)
+    load = ["python", "-c", "import ctypes; ctypes.CDLL('libcuda.so.1')"]
+    run(*image.command(load, {}, {"/usr/local/nvidia/lib64": tmp_path}))
+    with pytest.raises(CalledProcessError, match="cannot open shared object"):
+        run(*image.command(load, {}, {}))
 
 
 @pytest.fixture

@@ -30,9 +30,9 @@ class Image:
         return ["unshare", "--mount", "sh", "-ec", "\n".join(shlex.join(map(str, step)) for step in steps)]
 
     @contextlib.contextmanager
-    def serving(self, variables, folders):
+    def serving(self, variables, folders, wrapper=()):
         """The server's process, once it is ready."""
-        with running(*self.command(self.entry_point, variables, folders), stdout=subprocess.PIPE) as process:
+        with running(*wrapper, *self.command(self.entry_point, variables, folders), stdout=subprocess.PIPE) as process:
             assert process.stdout.readline(), "the server did not start"
             yield process
 
