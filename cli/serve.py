@@ -7,21 +7,20 @@ import json
 import logging
 import os
 import signal
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from lossd.protos.addresses import absolute_path, unix_path
+from lossd.protos.addresses import absolute_path
 from lossd.protos.errors import LossdError
 from lossd.protos.shards import WHOLE, Shard
-from lossd.protos.sharing import socket_beside
 from lossd.server import Settings, StartupError
 from lossd.server.app.devices import WrapBackend
 from lossd.server.app.lifecycle import Server, running
-from lossd.server.app.settings import MOST_THREADS, parse_device, parse_size
+from lossd.server.app.owner import end_with_owner
+from lossd.server.app.settings import MOST_THREADS, half_the_memory, parse_device, parse_size, usable_cpus
 from lossd.server.kernels import DeviceLost
 from lossd.server.telemetry.logs import start_logging
 
@@ -169,14 +168,15 @@ def serve(
         LogFormat, _option("log-format", "The form of the log's lines.", case_sensitive=False)
     ] = LogFormat.TEXT,
     default_gpu: Annotated[int, typer.Option(hidden=True)] = 0,
+    per_host: Annotated[int, typer.Option(hidden=True, min=1)] = 1,  # servers that divide the default limits
     private_to: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run a server. Once it is ready it prints its addresses, as a line of JSON."""
     start_logging(log_level, as_json=log_format is LogFormat.JSON)
     exported = None if metrics.strip().lower() == "off" else metrics
     limits: dict[str, Any] = {
-        "threads": threads,
-        "memory_limit": memory_limit,
+        "threads": threads or max(1, usable_cpus() // per_host),
+        "memory_limit": memory_limit or half_the_memory() // per_host,
         "device_memory_limit": device_memory_limit,
     }
     settings = Settings(
@@ -209,27 +209,16 @@ def serve(
 
 
 async def _serve(settings: Settings, owner: int | None, wrap: WrapBackend | None) -> None:
-    stop = asyncio.Event()
-    async with running(settings, stop.set, wrap) as server:
-        for number in _OWNERS_SIGNALS if owner else stop_signals():
-            asyncio.get_running_loop().add_signal_handler(number, (lambda: None) if owner else stop.set)
-        with contextlib.suppress(BrokenPipeError):
-            print(json.dumps({"listen": server.listen, "metrics": server.metrics}), flush=True)
-        await (_while_owned(server, owner, stop) if owner else stop.wait())
-
-
-async def _while_owned(server: Server, owner: int, stop: asyncio.Event) -> None:
-    """A private server is a part of its owner's process. It ends with that, and neither drains nor saves."""
-    dismissed = asyncio.Event()
-    asyncio.get_running_loop().add_reader(sys.stdin, dismissed.set)
-    while not stop.is_set():
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(dismissed.wait(), 0.2)
-        if dismissed.is_set() or os.getppid() != owner:
-            server.engine.parameters.close()
-            with contextlib.suppress(OSError):
-                if path := unix_path(server.listen):
-                    for socket in path, socket_beside(path):
-                        socket.unlink(missing_ok=True)
-                    path.parent.rmdir()
-            os._exit(0)
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    ready: asyncio.Future[Server] = loop.create_future()
+    with contextlib.ExitStack() as stack:
+        if owner:
+            stack.callback(loop.create_task(end_with_owner(owner, settings.listen, ready)).cancel)
+        async with running(settings, stop.set, wrap) as server:
+            ready.set_result(server)
+            for number in _OWNERS_SIGNALS if owner else stop_signals():
+                loop.add_signal_handler(number, (lambda: None) if owner else stop.set)
+            with contextlib.suppress(BrokenPipeError):
+                print(json.dumps({"listen": server.listen, "metrics": server.metrics}), flush=True)
+            await stop.wait()
+            stack.close()

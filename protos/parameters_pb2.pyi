@@ -427,6 +427,69 @@ class LoadResponse(_message.Message):
     parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
 
+class SaveInfo(_message.Message):
+    __slots__ = ("checkpoint", "number", "count", "part_bytes", "is_committed", "saved")
+    class PartBytesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    PART_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_COMMITTED_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    number: int
+    count: int
+    part_bytes: _containers.ScalarMap[int, int]
+    is_committed: bool
+    saved: float
+    def __init__(self, checkpoint: _Optional[str] = ..., number: _Optional[int] = ..., count: _Optional[int] = ..., part_bytes: _Optional[_Mapping[int, int]] = ..., is_committed: _Optional[bool] = ..., saved: _Optional[float] = ...) -> None: ...
+
+class BeginRequest(_message.Message):
+    __slots__ = ("id", "save", "save_once", "load", "restore", "source")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_ONCE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    save: SaveRequest
+    save_once: SaveOnceRequest
+    load: LoadRequest
+    restore: RestoreRequest
+    source: SaveInfo
+    def __init__(self, id: _Optional[int] = ..., save: _Optional[_Union[SaveRequest, _Mapping]] = ..., save_once: _Optional[_Union[SaveOnceRequest, _Mapping]] = ..., load: _Optional[_Union[LoadRequest, _Mapping]] = ..., restore: _Optional[_Union[RestoreRequest, _Mapping]] = ..., source: _Optional[_Union[SaveInfo, _Mapping]] = ...) -> None: ...
+
+class PrepareRequest(_message.Message):
+    __slots__ = ("id", "save")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SAVE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    save: SaveInfo
+    def __init__(self, id: _Optional[int] = ..., save: _Optional[_Union[SaveInfo, _Mapping]] = ...) -> None: ...
+
+class FinishRequest(_message.Message):
+    __slots__ = ("id", "commit")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    commit: bool
+    def __init__(self, id: _Optional[int] = ..., commit: _Optional[bool] = ...) -> None: ...
+
+class TransactionResponse(_message.Message):
+    __slots__ = ("parameters", "digest")
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
+    digest: str
+    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ..., digest: _Optional[str] = ...) -> None: ...
+
 class CheckpointInfo(_message.Message):
     __slots__ = ("name", "bytes", "saved")
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -444,18 +507,24 @@ class ListCheckpointsRequest(_message.Message):
     def __init__(self, run: _Optional[str] = ...) -> None: ...
 
 class ListCheckpointsResponse(_message.Message):
-    __slots__ = ("checkpoints",)
+    __slots__ = ("checkpoints", "saves", "is_saving")
     CHECKPOINTS_FIELD_NUMBER: _ClassVar[int]
+    SAVES_FIELD_NUMBER: _ClassVar[int]
+    IS_SAVING_FIELD_NUMBER: _ClassVar[int]
     checkpoints: _containers.RepeatedCompositeFieldContainer[CheckpointInfo]
-    def __init__(self, checkpoints: _Optional[_Iterable[_Union[CheckpointInfo, _Mapping]]] = ...) -> None: ...
+    saves: _containers.RepeatedCompositeFieldContainer[SaveInfo]
+    is_saving: bool
+    def __init__(self, checkpoints: _Optional[_Iterable[_Union[CheckpointInfo, _Mapping]]] = ..., saves: _Optional[_Iterable[_Union[SaveInfo, _Mapping]]] = ..., is_saving: _Optional[bool] = ...) -> None: ...
 
 class DeleteCheckpointRequest(_message.Message):
-    __slots__ = ("run", "checkpoint")
+    __slots__ = ("run", "checkpoint", "abandoned")
     RUN_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    ABANDONED_FIELD_NUMBER: _ClassVar[int]
     run: str
     checkpoint: str
-    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
+    abandoned: int
+    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ..., abandoned: _Optional[int] = ...) -> None: ...
 
 class DeleteCheckpointResponse(_message.Message):
     __slots__ = ("existed",)

@@ -125,6 +125,21 @@ class ParameterServiceStub:
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.LoadRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.LoadResponse.FromString,
                 _registered_method=True)
+        self.Begin = channel.unary_unary(
+                '/lossd.v1.ParameterService/Begin',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.BeginRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.TransactionResponse.FromString,
+                _registered_method=True)
+        self.Prepare = channel.unary_unary(
+                '/lossd.v1.ParameterService/Prepare',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.TransactionResponse.FromString,
+                _registered_method=True)
+        self.Finish = channel.unary_unary(
+                '/lossd.v1.ParameterService/Finish',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.FinishRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.TransactionResponse.FromString,
+                _registered_method=True)
         self.ListCheckpoints = channel.unary_unary(
                 '/lossd.v1.ParameterService/ListCheckpoints',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.ListCheckpointsRequest.SerializeToString,
@@ -267,6 +282,27 @@ class ParameterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Begin(self, request, context):
+        """Starts a shard's side of a Save, SaveOnce, Load or Restore, which takes effect on all shards or on none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prepare(self, request, context):
+        """Once every shard has begun: writes or reads this one's part, and so does all that can fail.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Finish(self, request, context):
+        """Commits it once every shard has prepared, or gives it up at any time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListCheckpoints(self, request, context):
         """Describes a run's checkpoints.
         """
@@ -373,6 +409,21 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     servicer.Load,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.LoadRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.LoadResponse.SerializeToString,
+            ),
+            'Begin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Begin,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.BeginRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.TransactionResponse.SerializeToString,
+            ),
+            'Prepare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.PrepareRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.TransactionResponse.SerializeToString,
+            ),
+            'Finish': grpc.unary_unary_rpc_method_handler(
+                    servicer.Finish,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.FinishRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.TransactionResponse.SerializeToString,
             ),
             'ListCheckpoints': grpc.unary_unary_rpc_method_handler(
                     servicer.ListCheckpoints,
@@ -872,6 +923,87 @@ class ParameterService:
             '/lossd.v1.ParameterService/Load',
             lossd_dot_protos_dot_parameters__pb2.LoadRequest.SerializeToString,
             lossd_dot_protos_dot_parameters__pb2.LoadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Begin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Begin',
+            lossd_dot_protos_dot_parameters__pb2.BeginRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.TransactionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Prepare',
+            lossd_dot_protos_dot_parameters__pb2.PrepareRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.TransactionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Finish(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Finish',
+            lossd_dot_protos_dot_parameters__pb2.FinishRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.TransactionResponse.FromString,
             options,
             channel_credentials,
             insecure,

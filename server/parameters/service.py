@@ -15,6 +15,7 @@ from .checkpoints.claims import Claims
 from .checkpoints.jobs import Heartbeats
 from .checkpoints.runs import Checkpoints
 from .checkpoints.state_folder import StateFolder
+from .checkpoints.transactions import Phases, Transactions
 from .editing import resizes, restores, writes
 from .editing.edits import Editor
 from .parameter import Name, Parameter
@@ -36,6 +37,7 @@ class ParameterService:
     ) -> None:
         self._store, self._folder = store, StateFolder(state_dir)
         self._rounds, self._heartbeats, self._claims = Rounds(store, on_step), Heartbeats(), Claims(store, self._folder)
+        self._transactions = Transactions(self._heartbeats)
         self._host_budget, self._snapshots = host_budget, Snapshots(store.storage, host_budget, self._claims)
         self._reads = Reads(store, host_budget, self._snapshots)
         self._checkpoints = Checkpoints(store, self._folder, self._claims, self._heartbeats, self._snapshots)
@@ -57,6 +59,9 @@ class ParameterService:
             "Save": self._save,
             "SaveOnce": self._save_once,
             "Load": self._load,
+            "Begin": self._begin,
+            "Prepare": self._transactions.advance,
+            "Finish": self._transactions.advance,
             "ListCheckpoints": self._checkpoints.describe,
             "DeleteCheckpoint": self._checkpoints.delete,
         }
@@ -66,15 +71,19 @@ class ParameterService:
         await restarts.load_common(self._store, files)
         if is_named:
             self._is_named = True
-            self._held.callback(restarts.claim_for_name(self._folder).close)
+            self._held.callback(restarts.claim_for_name(self._folder, self._store.shard).close)
             await restarts.restore(self._store, self._folder, self._claims)
 
     async def save_before_stop(self, patience: float) -> None:
         await self._rounds.finish()
+        await self._transactions.end_all()
         if self._is_named:
             await restarts.save_everything(self._store, self._snapshots, self._folder, patience)
         else:
             await restarts.save_unsaved_runs(self._store, self._checkpoints, self._folder, patience)
+
+    def has_live_clients(self) -> bool:
+        return self._heartbeats.is_heard()
 
     def close(self) -> None:
         self._claims.close()
@@ -95,7 +104,7 @@ class ParameterService:
         return messages.ResizeResponse(info=parameter.describe())
 
     async def _restore(self, request: messages.RestoreRequest) -> messages.RestoreResponse:
-        parameter = await restores.restore(self._store, self._editor, self._checkpoints, request)
+        parameter = await restores.restore(self._store, self._editor, self._checkpoints, request, Phases())
         return messages.RestoreResponse(info=parameter.describe())
 
     async def _list(self, request: messages.ListRequest) -> messages.ListResponse:
@@ -128,12 +137,27 @@ class ParameterService:
         return messages.HeartbeatResponse()
 
     async def _save(self, request: messages.SaveRequest) -> messages.SaveResponse:
-        saved = await self._checkpoints.save(request.run, request.checkpoint, request.seen)
+        _, saved = await self._checkpoints.save(request)
         return messages.SaveResponse(parameters=_described(saved))
 
     async def _save_once(self, request: messages.SaveOnceRequest) -> messages.SaveOnceResponse:
-        checkpoint, saved = await self._checkpoints.save_once(request)
+        checkpoint, saved = await self._checkpoints.save(request)
         return messages.SaveOnceResponse(checkpoint=checkpoint, parameters=_described(saved))
 
     async def _load(self, request: messages.LoadRequest) -> messages.LoadResponse:
-        return messages.LoadResponse(parameters=_described(await self._checkpoints.load(request)))
+        return messages.LoadResponse(parameters=_described(await self._checkpoints.load(request, Phases())))
+
+    async def _begin(self, request: messages.BeginRequest) -> messages.TransactionResponse:
+        async def work(phases: Phases) -> messages.TransactionResponse:
+            return messages.TransactionResponse(parameters=_described(await self._transact(request, phases)))
+
+        return await self._transactions.begin(request, work)
+
+    async def _transact(self, request: messages.BeginRequest, phases: Phases) -> list[Parameter]:
+        checkpoints, source = self._checkpoints, request.source if request.HasField("source") else None
+        if request.HasField("load"):
+            return await checkpoints.load(request.load, phases, source)
+        if request.HasField("restore"):
+            async with checkpoints.lock_of(request.restore.writer.parameter.run):  # so that ranks take turns
+                return [await restores.restore(self._store, self._editor, checkpoints, request.restore, phases, source)]
+        return await checkpoints.save_part(request.save if request.HasField("save") else request.save_once, phases)

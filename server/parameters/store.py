@@ -71,6 +71,10 @@ class Store:
     def count(self) -> int:
         return len(self.own) + len(set(self.common.values()))
 
+    def rows(self) -> int:
+        """Any thread may ask."""
+        return sum(sum(sizes(each.spec)[:1]) for each in {*list(self.own.values()), *list(self.common.values())})
+
     def nbytes(self) -> int:
         return self.budget.resident
 

@@ -1,4 +1,4 @@
-"""The folders of the runs that a server trains, which no other server may write to meanwhile."""
+"""The folders of the runs that a server trains, which only the other shards of its job may write to meanwhile."""
 
 import contextlib
 import logging
@@ -34,7 +34,7 @@ class Claims:
         folder = self._folder.of_run(run)
         if run not in self._held:
             try:
-                self._held[run] = Claim(folder)
+                self._held[run] = Claim(folder, self._store.shard)
             except BlockingIOError:
                 raise Conflict(
                     f"another server is training the run {quoted(run)} with its checkpoints in {self._folder.path}, "

@@ -1,5 +1,6 @@
 """The checkpoint format, which `docs/parameters.md` describes. Nothing here needs a server."""
 
+import abc
 import contextlib
 import json
 import logging
@@ -11,6 +12,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.shards import Shard
 from lossd.protos.tensors import Array, Slot, Spec
 from lossd.server.ops.core.stages import sizes
 from lossd.server.parameters.revisions import NO_STATE
@@ -42,7 +44,7 @@ class Entry(NamedTuple):
     epoch: int = 0
     lineage: int = 0
     distribution: Mapping[str, Any] | None = None
-    sharding: Mapping[str, int] | None = None
+    whole_shape: Sequence[int] | None = None  # in a shard's part
     revisions: Sequence[int] | None = None  # of its values and of its optimizer state
     initial_state: float = 0.0
 
@@ -108,35 +110,33 @@ class Writer:
         return header_for(self.specs, self._metadata | {_CHECKSUMS: listed})
 
 
-class Reader:
-    """Making one checks the header. Another program's file has a frozen parameter for each tensor, and version 0.
+class Reader(abc.ABC):
+    """What one shard holds of a checkpoint: `specs` are those of its rows. Its StorageErrors name `label`."""
 
-    Its errors are StorageErrors, which call the file `label`.
-    """
-
-    def __init__(self, path: Path, label: str) -> None:
-        self.label, self.origin, self.version = label, Origin(), 0
-        self._checksums: dict[str, str] | None = None
-        with reading(label), contextlib.ExitStack() as on_failure:
-            self._file = on_failure.enter_context(contextlib.closing(TensorFile(path)))
-            self.specs = self._file.specs
-            is_ours = any(key.startswith(_PREFIX) for key in self._file.metadata)
-            self.entries = self._read_metadata(self._file.metadata) if is_ours else self._list_tensors()
-            on_failure.pop_all()
+    label: str
+    origin: Origin
+    version: int
+    entries: list[Entry]
+    specs: Mapping[str, Spec]
+    whole_specs: Mapping[str, Spec]
+    most_threads = 4  # that read side by side
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        self.close()
 
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    @abc.abstractmethod
     def read_block(self, key: str, index: int, block: Array) -> None:
         """Fill an array of bytes, which has the block's size."""
-        with reading(self.label):
-            self._file.read_into(key, index * BLOCK_BYTES, block)
-            digits = slice(index * len(_BLANK), (index + 1) * len(_BLANK))
-            if self._checksums is not None and xxh3_64_hexdigest(block.data) != self._checksums[key][digits]:
-                raise ValueError(f"the tensor {quoted(key)} is damaged: block {index} does not match its checksum")
+
+    @abc.abstractmethod
+    def revisions(self, entry: Entry) -> tuple[int, int]:
+        """Of its values and of its optimizer state."""
 
     def blocks(self, key: str, share: slice = slice(None)) -> Iterator[Array]:
         """A tensor's bytes, or a share of its blocks. Each overwrites the last."""
@@ -148,12 +148,46 @@ class Reader:
     def blocks_of(self, entries: Sequence[Entry]) -> Iterator[Array]:
         return (block for key in tensors_of(entries) for block in self.blocks(key))
 
+
+class FileReader(Reader):
+    """Making one checks the header. Another program's file has a frozen parameter for each tensor, and version 0."""
+
+    def __init__(self, path: Path, label: str) -> None:
+        self.label, self.origin, self.version = label, Origin(), 0
+        self._checksums: dict[str, str] | None = None
+        with reading(label), contextlib.ExitStack() as on_failure:
+            self._file = on_failure.enter_context(contextlib.closing(TensorFile(path)))
+            self.specs = self._file.specs
+            is_ours = any(key.startswith(_PREFIX) for key in self._file.metadata)
+            self.entries = self._read_metadata(self._file.metadata) if is_ours else self._list_tensors()
+            self.shard = Shard.parse(f"{self.origin.part}/{self.origin.parts}")
+            self.whole_specs = {key: spec for entry in self.entries for key, spec in self._whole_specs(entry).items()}
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def read_block(self, key: str, index: int, block: Array) -> None:
+        with reading(self.label):
+            self._file.read_into(key, index * BLOCK_BYTES, block)
+            digits = slice(index * len(_BLANK), (index + 1) * len(_BLANK))
+            if self._checksums is not None and xxh3_64_hexdigest(block.data) != self._checksums[key][digits]:
+                raise ValueError(f"the tensor {quoted(key)} is damaged: block {index} does not match its checksum")
+
     def revisions(self, entry: Entry) -> tuple[int, int]:
-        """Of its values and of its optimizer state. A file that records none has some of its own."""
+        """A file that records none has some of its own."""
         if entry.revisions is not None:
             return entry.revisions[0], entry.revisions[1]
         revision = xxh3_64_intdigest(f"{self._file.identity()} {entry.value}".encode())
         return revision, revision if entry.steps or entry.state else NO_STATE
+
+    def _whole_specs(self, entry: Entry) -> dict[str, Spec]:
+        spec = self.specs[entry.value]
+        shape = sizes(spec) if entry.whole_shape is None else tuple(entry.whole_shape)
+        if self.shard.shape(shape) != sizes(spec):
+            raise ValueError(f"it does not have shard {self.shard}'s rows of {quoted(entry.name)}")
+        of_state = Spec(state_shape(entry.algorithm, shape), spec.dtype)
+        return {entry.value: Spec(shape, spec.dtype)} | dict.fromkeys(entry.state.values(), of_state)
 
     def _read_metadata(self, metadata: Mapping[str, str]) -> list[Entry]:
         if (version := metadata.get(_VERSION)) not in ("1", "2"):
@@ -164,8 +198,6 @@ class Reader:
             if xxh3_64_hexdigest(_with_checksum(self._file.header, checksum, _BLANK)) != checksum:
                 raise ValueError("its header is damaged: it does not match its checksum")
             self._checksums, self.origin = json.loads(metadata[_CHECKSUMS]), Origin(**json.loads(metadata[_ORIGIN]))
-        if self.origin.parts > 1:
-            raise ValueError(f"it is one of {self.origin.parts} parts, and this lossd reads only whole checkpoints")
         entries = [Entry(**each) for each in json.loads(metadata[_PARAMETERS])]
         for entry in entries:
             spec = self.specs[entry.value]

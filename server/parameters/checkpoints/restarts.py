@@ -2,23 +2,23 @@
 
 import asyncio
 import contextlib
-import datetime
 import functools
 import logging
-import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from lossd.protos.errors import Conflict, LossdError, StorageError, quoted
+from lossd.protos.shards import Shard
 from lossd.server.parameters.reservations import Reservation
 from lossd.server.parameters.snapshots.snapshot import Snapshots
 from lossd.server.parameters.store import Store
 
 from . import transfers
 from .claims import Claims
-from .format import Entry, Origin, Reader
+from .format import Entry, FileReader, Origin
 from .model_files import tensors_in
+from .regrouping import open_file, open_parts
 from .runs import Checkpoints, on_disk
 from .state_folder import Claim, StateFolder
 
@@ -30,12 +30,12 @@ _RETRY_SECONDS = 1.0
 async def load_common(store: Store, paths: Sequence[Path]) -> None:
     """Frozen tensors for every run, from files of any origin."""
     for path, names in [each for given in paths for each in tensors_in(given).items()]:
-        with Reader(path, str(path)) as reader, Reservation(store.budget) as memory:
+        with open_file(path, store.shard) as reader, Reservation(store.budget) as memory:
             entries = [Entry("", each.name, each.value) for each in reader.entries if each.value in names]
             memory.grow_to(transfers.bytes_for(reader, entries), reader.label)
             for entry in entries:
                 parameter = await transfers.read(store, reader, entry)
-                parameter.epoch, parameter.is_from_file = 0, True
+                parameter.epoch, parameter.lineage, parameter.is_from_file = 0, 0, True
                 parameter.memory.take(memory, parameter.needed_bytes())
                 for name in entry.name, *names[entry.value][1:]:
                     if store.common.setdefault(name, parameter) is not parameter:
@@ -43,10 +43,10 @@ async def load_common(store: Store, paths: Sequence[Path]) -> None:
         _log.info("loaded %d tensors from %s", len(entries), path)
 
 
-def claim_for_name(folder: StateFolder) -> Claim:
+def claim_for_name(folder: StateFolder, shard: Shard) -> Claim:
     with on_disk(f"use its state folder {folder.path}"):
         try:
-            return Claim(folder.path)
+            return Claim(folder.path, shard)
         except BlockingIOError:
             raise Conflict(
                 f"another server uses the state folder {folder.path}. Give each its own --state-dir or --name."
@@ -55,10 +55,11 @@ def claim_for_name(folder: StateFolder) -> Claim:
 
 async def restore(store: Store, folder: StateFolder, claims: Claims) -> None:
     """Bring back what a named server held when it last stopped."""
-    if not folder.server_file.exists():
+    _check_same_count(folder, store.shard)
+    if not (path := folder.server_file(store.shard)).exists():
         return
     with contextlib.ExitStack() as stack:
-        reader = stack.enter_context(Reader(folder.server_file, str(folder.server_file)))
+        reader = stack.enter_context(open_parts(folder.server_file, store.shard.count, store.shard, str(path)))
         memory = stack.enter_context(Reservation(store.budget))
         memory.grow_to(transfers.bytes_for(reader, reader.entries), reader.label)
         for run in {entry.run for entry in reader.entries if entry.trainable}:
@@ -69,7 +70,20 @@ async def restore(store: Store, folder: StateFolder, claims: Claims) -> None:
             parameter.lineage = entry.lineage or parameter.lineage
             store.add([parameter], memory)
     store.epochs[:0] = reader.origin.epochs
-    _log.info("restored %d parameters from %s", len(store.own), folder.server_file)
+    _log.info("restored %d parameters from %s", len(store.own), path)
+
+
+def _check_same_count(folder: StateFolder, shard: Shard) -> None:
+    """To start empty beside parameters from another number of shards would pass for having none."""
+    for its_shard, path in folder.server_files().items():
+        if its_shard.count != shard.count:
+            with FileReader(path, str(path)) as reader:
+                if reader.entries:
+                    raise Conflict(
+                        f"{path} holds the parameters of shard {its_shard}, but this server is shard {shard}. "
+                        "To change the number of shards, serve as before, save each run, delete its parameters, and "
+                        "load it after the change. To go on without them, remove the file."
+                    )
 
 
 async def save_everything(store: Store, snapshots: Snapshots, folder: StateFolder, patience: float) -> None:
@@ -78,9 +92,11 @@ async def save_everything(store: Store, snapshots: Snapshots, folder: StateFolde
     async def save() -> None:
         async with contextlib.AsyncExitStack() as lifetime:
             snapshot = await snapshots.take(lambda: list(store.own.values()), lifetime)
+            contents = transfers.Contents(snapshot, lifetime, store.shard)
             with on_disk("write its parameters"):
-                origin = Origin(id=secrets.token_hex(8), epochs=store.epochs)
-                await transfers.write(snapshot, lifetime, origin, folder.server_file)
+                await contents.write(
+                    Origin(id=contents.name_of_step(), epochs=store.epochs), folder.server_file(store.shard)
+                )
         _log.info("saved %d parameters in %s", len(snapshot.parameters), folder.path)
 
     await _persevere([save], patience)
@@ -88,10 +104,9 @@ async def save_everything(store: Store, snapshots: Snapshots, folder: StateFolde
 
 async def save_unsaved_runs(store: Store, checkpoints: Checkpoints, folder: StateFolder, patience: float) -> None:
     """For a server without a name, which will not restore them by itself."""
-    name = datetime.datetime.now(datetime.UTC).strftime("stopped-%Y%m%d-%H%M%S-%f")
 
     async def save(run: str) -> None:
-        await checkpoints.save(run, name)
+        name = await checkpoints.save_unasked(run)
         _log.warning(
             "saved the training of the run %a. To go on with it, serve with --state-dir %s and call "
             "connect(ADDRESS, run=%a).load(%a)",

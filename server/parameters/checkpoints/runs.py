@@ -2,26 +2,32 @@
 
 import asyncio
 import contextlib
+import datetime
 import secrets
 import weakref
-from collections import deque
-from collections.abc import Iterator, Sequence
-
-from xxhash import xxh3_64_hexdigest
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from lossd.protos import parameters_pb2 as messages
+from lossd.protos import saves
 from lossd.protos.errors import Conflict, InvalidArgument, NotFound, StorageError, quoted
+from lossd.protos.shards import MOST_SHARDS, WHOLE
 from lossd.server.parameters.parameter import Name, Parameter
-from lossd.server.parameters.replacement import Source, replace
-from lossd.server.parameters.snapshots.snapshot import Snapshot, Snapshots
+from lossd.server.parameters.replacement import replace
+from lossd.server.parameters.snapshots.snapshot import Snapshots
 from lossd.server.parameters.store import Store, check_name
 from lossd.server.parameters.waiting import on_thread
 
-from . import transfers
 from .claims import Claims
-from .format import Entry, Origin, Reader, tensors_of
+from .format import Origin, Reader
 from .jobs import Heartbeats, job_of
+from .loads import Load
 from .state_folder import StateFolder
+from .transactions import Phases
+from .transfers import Contents
+
+SaveRequest = messages.SaveRequest | messages.SaveOnceRequest
 
 _MOST_DELETIONS = 4096
 
@@ -42,11 +48,6 @@ def _label(run: str, checkpoint: str) -> str:
     return f"the checkpoint {quoted(checkpoint)}"
 
 
-def _name_for(parameters: Sequence[Parameter]) -> str:
-    contents = [(each.name.name, each.trainable, each.revisions) for each in parameters]
-    return f"step-{max(each.steps for each in parameters)}-{xxh3_64_hexdigest(repr(contents).encode())[:12]}"
-
-
 class Checkpoints:
     def __init__(
         self, store: Store, folder: StateFolder, claims: Claims, heartbeats: Heartbeats, snapshots: Snapshots
@@ -54,106 +55,160 @@ class Checkpoints:
         self._snapshots = snapshots
         self._store, self._folder, self._claims, self._heartbeats = store, folder, claims, heartbeats
         self._deleted_by_their_job: deque[int] = deque(maxlen=_MOST_DELETIONS)  # lineages
-        # By run. Without them a slow save could publish its older state over a quicker one's.
-        self._run_locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        # By run, or by a part's file. Without them a slow save could publish its older state over a quicker one's.
+        self._locks: weakref.WeakValueDictionary[str | Path, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._saving: Counter[str] = Counter()  # transactions, by run
 
-    async def save(self, run: str, checkpoint: str, seen: Sequence[messages.SaveRequest.Seen] = ()) -> list[Parameter]:
-        _label(run, checkpoint)
-        async with self._lock_of(run), contextlib.AsyncExitStack() as lifetime:
-            snapshot = await self._snapshots.take(lambda: self._store.of_run(run), lifetime)
-            if not snapshot.parameters:
-                raise NotFound(f"the run {quoted(run)} has no parameters to save.")
-            for each in seen:
-                self._check_seen(each)
-            await self._write(snapshot, lifetime, run, checkpoint)
-        return snapshot.parameters
+    async def save(self, request: SaveRequest) -> tuple[str, list[Parameter]]:
+        """On a single server. Gives the checkpoint's name, and what it holds."""
+        if self._store.shard != WHOLE:
+            raise InvalidArgument("a shard saves its part of a checkpoint by Begin, Prepare and Finish.")
+        run, is_once = request.run, isinstance(request, messages.SaveOnceRequest)
+        async with self.lock_of(run), contextlib.AsyncExitStack() as lifetime:
+            contents = await self._take(request, lifetime)
+            name = request.checkpoint if isinstance(request, messages.SaveRequest) else contents.name_of_revisions()
+            holders, path = [each.saved_in for each in contents.parameters], self._folder.checkpoint(run, name)
+            with on_disk(f"write {_label(run, name)}"):
+                if not (is_once and path.exists()):
+                    with self._claims.for_writing(run):
+                        await contents.write(Origin(run, name, secrets.token_hex(8), for_state_dict=is_once), path)
+                        await on_thread(self._folder.remove, run, name, bool)  # the parts of earlier saves
+        self._note_saved(run, name, holders, replaces=not is_once)
+        return name, contents.parameters
 
-    async def save_once(self, request: messages.SaveOnceRequest) -> tuple[str, list[Parameter]]:
-        """The checkpoint's name, and what it holds."""
-        run, names = request.run, [Name(request.run, name) for name in sorted(set(request.names))]
-        if not names:
-            raise InvalidArgument("there are no parameters to save.")
-        for name in names:
-            self._store.check_own(name)
-        async with self._lock_of(run), contextlib.AsyncExitStack() as lifetime:
-            snapshot = await self._snapshots.take(lambda: self._store.named(names), lifetime)
-            for each in request.seen:
-                self._check_seen(each)
-            checkpoint = _name_for(parameters := list(map(self._store.find, names)))
-            if self._exists(run, checkpoint):
-                for parameter in parameters:
-                    if parameter.saved_in is not None:
-                        parameter.saved_in.add(checkpoint)
-            else:
-                await self._write(snapshot, lifetime, run, checkpoint, for_state_dict=True)
-        return checkpoint, parameters
+    async def save_part(self, request: SaveRequest, phases: Phases) -> list[Parameter]:
+        """On a shard."""
+        run, is_once = request.run, isinstance(request, messages.SaveOnceRequest)
+        self._saving[run] += 1
+        try:
+            async with contextlib.AsyncExitStack() as lifetime:
+                contents = await self._take(request, lifetime)
+                holders = [each.saved_in for each in contents.parameters]
+                infos = [each.describe() for each in contents.parameters]
+                begun = messages.TransactionResponse(parameters=infos, digest=contents.name_of_revisions())
+                save = (await phases.begun(begun)).save
+                await self._write_part(contents, run, save, for_state_dict=is_once)
+            await phases.prepared()
+            with on_disk(f"write {_label(run, save.checkpoint)}"):
+                await on_thread(self._folder.commit, run, save, self._store.shard)
+        finally:
+            self._saving -= Counter([run])
+        self._note_saved(run, save.checkpoint, holders, replaces=not is_once)
+        return contents.parameters
 
-    async def load(self, request: messages.LoadRequest) -> list[Parameter]:
+    async def save_unasked(self, run: str) -> str:
+        """Gives the checkpoint's name. Shards cannot agree on one, but find the same if they hold the same step."""
+        if self._store.shard == WHOLE:
+            name = datetime.datetime.now(datetime.UTC).strftime("stopped-%Y%m%d-%H%M%S-%f")
+            return (await self.save(messages.SaveRequest(run=run, checkpoint=name)))[0]
+        async with contextlib.AsyncExitStack() as lifetime:
+            contents = await self._take(messages.SaveRequest(run=run, checkpoint="stopped"), lifetime)
+            name = f"stopped-{contents.name_of_step()}"
+            save = messages.SaveInfo(checkpoint=name, number=saves.ONLY_SAVE, count=self._store.shard.count)
+            await self._write_part(contents, run, save)
+        return name
+
+    async def load(
+        self, request: messages.LoadRequest, phases: Phases, save: messages.SaveInfo | None = None
+    ) -> list[Parameter]:
         check_name("run", request.run, may_be_empty=True)
         from_run = request.from_run if request.HasField("from_run") else request.run
-        async with self._lock_of(request.run):
-            with self.open(from_run, request.checkpoint) as reader, contextlib.ExitStack() as stack:
-                source = _Checkpoint(self._store, self._heartbeats, reader, request, is_own=from_run == request.run)
+        async with self.lock_of(request.run):
+            with await self.open(from_run, request.checkpoint, save) as reader, contextlib.ExitStack() as stack:
+                source = Load(self._store, self._heartbeats, reader, request, phases)
                 if any(entry.trainable for entry in source.entries):
                     stack.enter_context(self._claims.for_training(request.run))
-                await source.may_replace()
+                await source.check_undoes_no_training()
+                await phases.begun()
                 return await replace(self._store, source)
 
-    def open(self, run: str, checkpoint: str) -> Reader:
-        if not self._exists(run, checkpoint):
+    async def open(self, run: str, checkpoint: str, save: messages.SaveInfo | None = None) -> Reader:
+        """This shard's rows. Unless a client has chosen the `save`, it is the one that this folder shows."""
+        label = _label(run, checkpoint)
+        if save is not None and (save.checkpoint != checkpoint or not 1 <= save.count <= MOST_SHARDS):
+            raise InvalidArgument(f"the source is no save of {label}.")
+        if save is None:
+            with on_disk(f"find {label}"):
+                save = await on_thread(self._folder.find, run, checkpoint)
+        if save is None:
             raise NotFound(
                 f"the run {quoted(run)} has no checkpoint {quoted(checkpoint)} in the server's state folder, "
                 f"{self._folder.path}. If it was saved, the server no longer has it: it was deleted or pruned, or "
                 "the server had another folder then."
             )
-        return Reader(self._folder.checkpoint(run, checkpoint), _label(run, checkpoint))
+        return self._folder.open(run, save, self._store.shard, label)
 
     async def describe(self, request: messages.ListCheckpointsRequest) -> messages.ListCheckpointsResponse:
+        was_saving = request.run in self._saving
         with on_disk("list the checkpoints"):
-            found = await on_thread(self._folder.checkpoints, request.run)
-        infos = [messages.CheckpointInfo(name=each.name, bytes=each.nbytes, saved=each.saved) for each in found]
-        return messages.ListCheckpointsResponse(checkpoints=infos)
+            found = (await on_thread(self._folder.saves, request.run))[request.run]
+        return messages.ListCheckpointsResponse(
+            checkpoints=saves.described(saves.current([found]).values()),
+            saves=found,
+            is_saving=was_saving or request.run in self._saving,
+        )
 
     async def delete(self, request: messages.DeleteCheckpointRequest) -> messages.DeleteCheckpointResponse:
-        run, checkpoint = request.run, request.checkpoint
-        label, path = _label(run, checkpoint), self._folder.checkpoint(run, checkpoint)
-        async with self._lock_of(run):
-            with on_disk(f"delete {label}"):
-                if existed := path.exists():
+        run, checkpoint, abandoned = request.run, request.checkpoint, request.abandoned
+        with on_disk(f"delete {_label(run, checkpoint)}"):
+            async with self.lock_of(run):
+                existed = bool(await on_thread(self._folder.files_of, run, checkpoint))
+                if existed and not (abandoned and run in self._saving):
                     with self._claims.for_writing(run):
-                        self._forget(run, checkpoint)
-                        await on_thread(path.unlink, True)
+                        await on_thread(self._folder.remove, run, checkpoint, lambda number: abandoned in (0, number))
+        if not abandoned:
+            self._forget(run, checkpoint)
         return messages.DeleteCheckpointResponse(existed=existed)
+
+    def lock_of(self, run_or_part: str | Path) -> asyncio.Lock:
+        return self._locks.setdefault(run_or_part, asyncio.Lock())
 
     def note_deletion(self, parameter: Parameter, client: int) -> None:
         """One rank deletes a parameter for all, so the others may then save without it."""
         if parameter.trainers and parameter.trainers <= job_of(client, self._store.of_run(parameter.name.run)):
             self._deleted_by_their_job.append(parameter.lineage)
 
-    def _exists(self, run: str, checkpoint: str) -> bool:
-        with on_disk(f"find {_label(run, checkpoint)}"):
-            return self._folder.checkpoint(run, checkpoint).exists()
+    async def _take(self, request: SaveRequest, lifetime: contextlib.AsyncExitStack) -> Contents:
+        store, run = self._store, request.run
+        names: list[Name] = []
+        if isinstance(request, messages.SaveRequest):
+            _label(run, request.checkpoint)
+        elif not (names := [Name(run, name) for name in sorted(set(request.names))]):
+            raise InvalidArgument("there are no parameters to save.")
+        snapshot = await self._snapshots.take(lambda: store.named(names) if names else store.of_run(run), lifetime)
+        contents = Contents(snapshot, lifetime, store.shard)
+        if not (names or contents.parameters):
+            raise NotFound(f"the run {quoted(run)} has no parameters to save.")
+        for each in request.seen:
+            self._check_seen(each)
+        for name in names:
+            store.check_own(name)
+            store.find(name)
+        return contents
 
-    async def _write(
-        self,
-        snapshot: Snapshot,
-        lifetime: contextlib.AsyncExitStack,
-        run: str,
-        checkpoint: str,
-        *,
-        for_state_dict: bool = False,
+    async def _write_part(
+        self, contents: Contents, run: str, save: messages.SaveInfo, *, for_state_dict: bool = False
     ) -> None:
-        holders = [each.saved_in for each in snapshot.parameters if each.saved_in is not None]
-        origin = Origin(run, checkpoint, secrets.token_hex(8), for_state_dict=for_state_dict)
-        with on_disk(f"write {_label(run, checkpoint)}"), self._claims.for_writing(run):
-            path = self._folder.checkpoint(run, checkpoint)
-            await transfers.write(snapshot, lifetime, origin, path)
-        self._forget(run, checkpoint)
-        for names in holders:
-            names.add(checkpoint)
+        shard, label = self._store.shard, _label(run, save.checkpoint)
+        if save.count != shard.count or shard == WHOLE or not save.number:
+            raise InvalidArgument(
+                f"shard {shard} has no part in a save of {save.count} parts with the number {save.number}."
+            )
+        path = self._folder.part(run, save, shard, pending=True)
+        async with self.lock_of(path):
+            with on_disk(f"write {label}"):
+                if not self._folder.find_part(run, save, shard):  # as it does if another rank has saved the same
+                    with self._claims.for_writing(run):
+                        origin = Origin(run, save.checkpoint, f"{save.number:016x}", for_state_dict=for_state_dict)
+                        await contents.write(origin, path)
 
-    def _lock_of(self, run: str) -> asyncio.Lock:
-        return self._run_locks.setdefault(run, asyncio.Lock())
+    def _note_saved(self, run: str, checkpoint: str, holders: Iterable[set[str] | None], *, replaces: bool) -> None:
+        """`holders` are the parameters' `saved_in` when the snapshot was taken, which a step replaces."""
+        if replaces:
+            self._forget(run, checkpoint)
+        for names in holders:
+            if names is not None:
+                names.add(checkpoint)
 
     def _forget(self, run: str, checkpoint: str) -> None:
         for parameter in self._store.of_run(run):
@@ -174,40 +229,3 @@ class Checkpoints:
                 f"{name} is not the one that this job was training: it was replaced, loaded or taken over. "
                 "Nothing was saved. To save it all the same, attach to it first."
             )
-
-
-class _Checkpoint(Source):
-    def __init__(
-        self, store: Store, heartbeats: Heartbeats, reader: Reader, request: messages.LoadRequest, *, is_own: bool
-    ) -> None:
-        self._store, self._heartbeats, self._reader, self._request = store, heartbeats, reader, request
-        held = {entry.name: entry._replace(run=request.run) for entry in reader.entries}  # it may be another run's
-        if request.frozen:
-            held = {name: entry.frozen() for name, entry in held.items()}
-        self._saved_in = {request.checkpoint} if is_own else None
-        if missing := [name for name in request.only if name not in held]:
-            raise NotFound(f"{reader.label} has no parameter {quoted(missing[0])}.")
-        self.entries: list[Entry] = [held[name] for name in dict.fromkeys(request.only or held)]
-        self.id, self.names = request.id, [Name(entry.run, entry.name) for entry in self.entries]
-        self.nbytes, self.label = transfers.bytes_for(reader, self.entries), reader.label
-
-    async def may_replace(self) -> bool:
-        if self._request.take_over:
-            return True
-        job = job_of(self._request.client, self._store.of_run(self._request.run))
-        for parameter in self._store.named(self.names):
-            if await self._heartbeats.any_is_alive(parameter.trainers - job):
-                raise Conflict(
-                    f"another job is training {parameter.name}, and {self.label} would undo its work. Give each job a "
-                    "run of its own. Pass only= to load some parameters, or take_over=True to shut that job out."
-                )
-        return True
-
-    async def secure(self) -> None:
-        await transfers.verify(self._store.storage, self._reader, tensors_of(self.entries))
-
-    async def build(self) -> list[Parameter]:
-        parameters = [await transfers.read(self._store, self._reader, entry) for entry in self.entries]
-        for parameter in parameters:
-            parameter.saved_in = set(self._saved_in) if self._saved_in and parameter.steps else None
-        return parameters

@@ -6,20 +6,29 @@ import fcntl
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from lossd.protos.errors import StorageError
+from lossd.protos.parameters_pb2 import SaveInfo
+from lossd.protos.saves import current, joined
+from lossd.protos.shards import MOST_SHARDS, WHOLE, Shard
 
-from .format import Origin, Reader
-from .tensor_files import UNFINISHED, flush_folder
+from .format import FileReader, Origin, Reader
+from .regrouping import open_parts
+from .tensor_files import UNFINISHED, flush_folder, reading
 
 _LONGEST_ENCODED = 200  # of a name in a path, where file systems take 255
 _SHORTENED = "+"  # which percent-encoding never leaves
 _LOCK_ATTEMPTS = 5
-_RUN, _SUFFIX = "run-", ".safetensors"
+_RUN, _SUFFIX, _PENDING = "run-", ".safetensors", ".pending"
+_FILE = re.compile(
+    r"(?P<name>[^.]+)(\.(?P<number>[0-9a-f]{16})\.(?P<index>\d{1,4})-of-(?P<count>\d{1,4}))?\.(safetensors|pending)"
+)
+_SERVER_FILE = re.compile(r"server(?:\.(\d{1,4})-of-(\d{1,4}))?\.safetensors")
 
 
 def file_name(name: str) -> str:
@@ -30,62 +39,128 @@ def file_name(name: str) -> str:
     return encoded[:150] + _SHORTENED + hashlib.sha256(encoded.encode()).hexdigest()[:32]
 
 
-class Stored(NamedTuple):
-    run: str
-    name: str
-    path: Path
-    nbytes: int
-    saved: float  # in seconds since 1970
-
-
 class StateFolder:
     def __init__(self, path: Path) -> None:
-        self.path, self.server_file = path, path / f"server{_SUFFIX}"
+        self.path = path
+
+    def server_file(self, shard: Shard) -> Path:
+        """A named server's own."""
+        return self.path / (f"server{_SUFFIX}" if shard == WHOLE else f"server.{shard.index}-of-{shard.count}{_SUFFIX}")
+
+    def server_files(self) -> dict[Shard, Path]:
+        matches = [(_SERVER_FILE.fullmatch(path.name), path) for path in sorted(self.path.glob("server.*"))]
+        return {Shard(int(match[1] or 0), int(match[2] or 1)): path for match, path in matches if match}
 
     def of_run(self, run: str) -> Path:
         return self.path / (_RUN + file_name(run))
 
     def checkpoint(self, run: str, name: str) -> Path:
+        """The file of one that a single server has saved."""
         return self.of_run(run) / (file_name(name) + _SUFFIX)
+
+    def part(self, run: str, save: SaveInfo, shard: Shard, *, pending: bool = False) -> Path:
+        """It is pending until its shard has heard that all parts are whole."""
+        if save.count == 1:
+            return self.checkpoint(run, save.checkpoint)
+        stem = f"{file_name(save.checkpoint)}.{save.number:016x}.{shard.index}-of-{shard.count}"
+        return self.of_run(run) / (stem + (_PENDING if pending else _SUFFIX))
+
+    def find_part(self, run: str, save: SaveInfo, shard: Shard) -> Path | None:
+        """Pending or not. It looks in the order in which a file is renamed."""
+        return next(filter(Path.exists, [self.part(run, save, shard, pending=each) for each in (True, False)]), None)
+
+    def open(self, run: str, save: SaveInfo, shard: Shard, label: str) -> Reader:
+        """What that shard holds of it."""
+
+        def path_of(part: Shard) -> Path:
+            with reading(label):
+                if path := self.find_part(run, save, part):
+                    return path
+            raise StorageError(
+                f"{label} was saved {'by one server' if part == WHOLE else f'in {part.count} parts'}, and "
+                f"{self.part(run, save, part)} is missing. Shards with a folder each load only what they saved "
+                "themselves. For anything else, give them one folder, or copy the files into each."
+            )
+
+        return open_parts(path_of, save.count, shard, label)
 
     def files(self, run: str | None = None) -> list[Path]:
         """Those of one run or of all, even if no name leads to them."""
         folders = self.path.glob(f"{_RUN}*") if run is None else [self.of_run(run)]
-        return sorted(path for folder in folders for path in folder.glob(f"*{_SUFFIX}"))
+        return sorted(path for folder in folders for path in folder.glob("*") if path.suffix in (_SUFFIX, _PENDING))
 
-    def checkpoints(self, run: str | None = None) -> list[Stored]:
-        """Those of one run or of all, the oldest first."""
-        found: list[Stored] = []
-        for path in self.files(run):
-            with contextlib.suppress(FileNotFoundError, StorageError):  # it was deleted meanwhile, or has lost its name
-                found += self._identify(path, run)
-        return sorted(found, key=lambda each: (each.saved, each.run, each.name))
+    def saves(self, run: str | None = None) -> dict[str, list[SaveInfo]]:
+        """By run: those of one or of all, whole or not."""
+        return self._saves_in(self.files(run), run)
 
-    def _identify(self, path: Path, run: str | None) -> Iterator[Stored]:
-        origin = Origin()
-        if _SHORTENED in path.stem or (run is None and _SHORTENED in path.parent.name):
-            with Reader(path, str(path)) as reader:
+    def find(self, run: str, name: str) -> SaveInfo | None:
+        """The save that is this checkpoint."""
+        if self.checkpoint(run, name).exists():  # even if its name cannot be read from it
+            return SaveInfo(checkpoint=name, count=1)
+        return current([self._saves_in([path for _, path in self.files_of(run, name)], run)[run]]).get(name)
+
+    def files_of(self, run: str, name: str) -> list[tuple[int, Path]]:
+        """Those of every save with this name, and their saves' numbers, the lowest first."""
+        matches = [(_FILE.fullmatch(path.name), path) for path in self.of_run(run).glob(f"{file_name(name)}.*")]
+        return sorted((int(match["number"] or "0", 16), path) for match, path in matches if match)
+
+    def remove(self, run: str, name: str, chosen: Callable[[int], bool] = lambda number: True) -> None:
+        """The saves with this name and a chosen number. Several shards may do so at once."""
+        for number, path in self.files_of(run, name):
+            if chosen(number):
+                path.unlink(missing_ok=True)
+
+    def commit(self, run: str, save: SaveInfo, shard: Shard) -> None:
+        """Once all parts are whole: mark this shard's, and remove the earlier saves with its name."""
+        try:
+            self.part(run, save, shard, pending=True).rename(self.part(run, save, shard))
+        except FileNotFoundError:  # which is in order if another rank has done it, or a later save has removed it
+            is_outdated = any(number > save.number for number, _ in self.files_of(run, save.checkpoint))
+            if not (is_outdated or self.part(run, save, shard).exists()):
+                raise
+        flush_folder(self.of_run(run))
+        self.remove(run, save.checkpoint, lambda number: number < save.number)
+
+    def _saves_in(self, paths: Iterable[Path], run: str | None) -> dict[str, list[SaveInfo]]:
+        found: dict[str, list[SaveInfo]] = defaultdict(list)
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):  # it was deleted or committed meanwhile
+                for its_run, save in self._identify(path, run):
+                    found[its_run].append(save)
+        return defaultdict(list, {its_run: joined([saves]) for its_run, saves in found.items()})
+
+    def _identify(self, path: Path, run: str | None) -> Iterator[tuple[str, SaveInfo]]:
+        if not (match := _FILE.fullmatch(path.name)):
+            return
+        origin, shard = Origin(), Shard(int(match["index"] or 0), int(match["count"] or 1))
+        if _SHORTENED in path.name or (run is None and _SHORTENED in path.parent.name):
+            with contextlib.suppress(StorageError), FileReader(path, str(path)) as reader:
                 origin = reader.origin
         runs = [unquote(path.parent.name.removeprefix(_RUN)), origin.run or ""] if run is None else [run]
-        for names in set(itertools.product(runs, [unquote(path.stem), origin.name or ""])):
-            if self.checkpoint(*names) == path:
-                facts = path.stat()
-                yield Stored(*names, path, facts.st_size, facts.st_mtime)
+        facts, is_pending = path.stat(), path.suffix == _PENDING
+        for its_run, name in set(itertools.product(runs, [unquote(match["name"]), origin.name or ""])):
+            save = SaveInfo(checkpoint=name, number=int(match["number"] or "0", 16), count=shard.count)
+            if shard.index < shard.count <= MOST_SHARDS and self.part(its_run, save, shard, pending=is_pending) == path:
+                save.saved, save.is_committed = facts.st_mtime, not is_pending
+                save.part_bytes[shard.index] = facts.st_size
+                yield its_run, save
 
 
 class Claim:
-    """A server's sole right to write in a folder. Making one raises BlockingIOError if another server has it.
+    """A shard's sole right to write its parts in a folder. Making one raises BlockingIOError if another server has it.
 
     Closing it removes the folders that it made, unless something was saved in them.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / "lock"
+    def __init__(self, folder: Path, shard: Shard) -> None:
+        self._path = folder / (f"lock.{shard.index}" if shard.index else "lock")
         self._made: list[Path] = []  # the innermost first
         if not any(self._lock() for _ in range(_LOCK_ATTEMPTS)):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        for leftover in folder.glob(f"*{UNFINISHED}"):  # of a server that was killed
-            leftover.unlink()
+        for leftover in folder.glob(f"*{UNFINISHED}"):  # of a server that was killed, perhaps one of more shards
+            writer = leftover.stem.partition(".")[2]
+            if (int(writer) if writer.isdecimal() else 0) % shard.count == shard.index:
+                leftover.unlink()
 
     def close(self) -> None:
         with self._file, contextlib.suppress(OSError):

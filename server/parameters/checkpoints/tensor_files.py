@@ -99,8 +99,9 @@ def header_for(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
 class AtomicFile:
     """Written beside `path`, whose place it takes in `publish`. Closing it before then leaves no trace."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._unfinished = path, path.with_name(secrets.token_hex(8) + UNFINISHED)
+    def __init__(self, path: Path, writer: int = 0) -> None:
+        """`writer` is the index of the shard that clears the file away if this process is killed."""
+        self._path, self._unfinished = path, path.with_name(f"{secrets.token_hex(8)}.{writer}{UNFINISHED}")
         self.file = self._unfinished.open("xb")
 
     def flush(self) -> None:

@@ -8,6 +8,7 @@ from lossd.server.kernels import DeviceArray
 from lossd.server.parameters.checkpoints import transfers
 from lossd.server.parameters.checkpoints.format import Entry, Reader
 from lossd.server.parameters.checkpoints.runs import Checkpoints
+from lossd.server.parameters.checkpoints.transactions import Phases
 from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.storage import Storage
 from lossd.server.parameters.store import Store
@@ -17,13 +18,19 @@ from .parts import VALUE, Content, SetState, SetValues, is_state
 
 
 async def restore(
-    store: Store, editor: Editor, checkpoints: Checkpoints, request: messages.RestoreRequest
+    store: Store,
+    editor: Editor,
+    checkpoints: Checkpoints,
+    request: messages.RestoreRequest,
+    phases: Phases,
+    save: messages.SaveInfo | None = None,
 ) -> Parameter:
     of_state, parameter = is_state(request.part), await editor.find(request.writer)
-    with checkpoints.open(request.run, request.checkpoint) as reader:
+    with await checkpoints.open(request.run, request.checkpoint, save) as reader:
         if not (entry := {each.name: each for each in reader.entries}.get(request.name)):
             raise NotFound(f"{reader.label} has no parameter {quoted(request.name)}.")
-        saved = _Saved(store.storage, reader, entry, parameter, of_state=of_state)
+        saved = _Saved(store.storage, reader, entry, parameter, phases, of_state=of_state)
+        await phases.begun()
         await editor.make(request.writer, (SetState if of_state else SetValues)(store, parameter, saved))
     is_its_own = Name(request.run, request.name) == parameter.name and parameter.saved_in is not None
     if is_its_own and parameter.revisions == reader.revisions(entry):
@@ -32,8 +39,10 @@ async def restore(
 
 
 class _Saved(Content):
-    def __init__(self, storage: Storage, reader: Reader, entry: Entry, target: Parameter, *, of_state: bool) -> None:
-        self._storage, self._reader, self._name = storage, reader, entry.name
+    def __init__(
+        self, storage: Storage, reader: Reader, entry: Entry, target: Parameter, phases: Phases, *, of_state: bool
+    ) -> None:
+        self._storage, self._reader, self._name, self._phases = storage, reader, entry.name, phases
         self._keys = entry.state if of_state else {VALUE: entry.value}
         self.specs = {name: reader.specs[key] for name, key in self._keys.items()}
         self.distribution, self.algorithm, self.steps = entry.distribution, entry.algorithm, entry.steps
@@ -45,8 +54,12 @@ class _Saved(Content):
     async def fill(self, name: str, array: DeviceArray) -> None:
         await transfers.fill(self._storage, array, self._reader, self._keys[name])
 
+    async def finish(self) -> None:
+        await self._phases.prepared()
+
     async def secure(self) -> None:
         await transfers.verify(self._storage, self._reader, list(self._keys.values()))
+        await self._phases.prepared()
 
     def label(self, name: str) -> str:
         return f"the {name} of {quoted(self._name)} in {self._reader.label}"
