@@ -106,13 +106,14 @@ class Call:
         The owner then has the scheduler dispatch, once it has started all the calls that might share a batch.
         """
         plan, lease = self.plan, self._lease
+        copies = {index: self._resources.memory.allocate(plan.inputs[index]) for index in exposed}
         self._resources.memory.budget.reclaim()
         self.results = dict(zip(plan.result_names, results))  # noqa: B905
         if plan.checked_bytes <= _MOST_BYTES_CHECKED_ON_LOOP and (not lease or lease.try_acquire()):
-            self._submit(self._check_values(inputs, exposed))
+            self._submit(self._check_values(inputs, copies))
         else:
             self._state = State.PREPARING
-            self._preparing = self._resources.loop.create_task(self._prepare(inputs, exposed))
+            self._preparing = self._resources.loop.create_task(self._prepare(inputs, copies))
 
     def expect(self, missing_bytes: int) -> None:
         """So many of the streamed input's last bytes have yet to arrive. Say so before `start`, and then until 0."""
@@ -159,7 +160,7 @@ class Call:
             metrics.time(header.op, time.monotonic() - self._arrived, self._queue_seconds, self._compute_seconds)
             metrics.rows_looked_up += self._rows_looked_up
 
-    async def _prepare(self, inputs: list[Array], exposed: Sequence[int]) -> None:
+    async def _prepare(self, inputs: list[Array], copies: dict[int, Array]) -> None:
         try:
             if self._lease:
                 await self._lease.acquire(self._held_beside_parameters())
@@ -167,13 +168,13 @@ class Call:
             self._submit(as_failure(error))
             return
         if self.plan.checked_bytes > _MOST_BYTES_CHECKED_ON_LOOP:
-            self._submit(await asyncio.to_thread(self._check_values, inputs, exposed))
+            self._submit(await asyncio.to_thread(self._check_values, inputs, copies))
         else:
-            self._submit(self._check_values(inputs, exposed))
+            self._submit(self._check_values(inputs, copies))
         self._resources.scheduler.dispatch_soon()
 
     @np.errstate(all="ignore")  # NaN and inf are results
-    def _check_values(self, inputs: list[Array], exposed: Sequence[int]) -> _Checked:
+    def _check_values(self, inputs: list[Array], copies: dict[int, Array]) -> _Checked:
         plan = self.plan
         try:
             arrays = dict(zip(plan.input_names, inputs))  # noqa: B905
@@ -181,8 +182,9 @@ class Call:
             if self._lease:
                 arrays.update(self._lease.arrays)
             # Kernels index memory with integers, which therefore must not change once they are checked.
-            for index in exposed:
-                arrays[plan.input_names[index]] = inputs[index].copy()
+            for index, copy in copies.items():
+                copy[...] = inputs[index]
+                arrays[plan.input_names[index]] = copy
             stages = (self._lease or plan.program).stages(arrays, self.results)
             first, count_rows = next(stages, None), plan.signature.op.rows_looked_up
             if count_rows and GRAD_OUTPUT not in arrays:
