@@ -43,6 +43,10 @@ def _head_loss(draw: Draw, rows: int, width: int, classes: int) -> Arguments:
     return {**_head(draw, rows, width, classes), "target": draw.indices(classes, rows)}
 
 
+def _sampled_loss(draw: Draw, rows: int, width: int, classes: int, negatives: int) -> Arguments:
+    return {**_head_loss(draw, rows, width, classes), "negatives": draw.indices(classes, rows, negatives)}
+
+
 def _top_k(draw: Draw, rows: int, width: int, classes: int) -> Arguments:
     return {**_head(draw, rows, width, classes), "k": min(10, classes)}
 
@@ -88,6 +92,7 @@ WORKLOADS = {
     **dict.fromkeys(["space_to_batch_nd", "batch_to_space_nd"], _blocks()),
     TABLES: Workload("batch x most rows x width", "2048x1000000x64", dict),
     "linear_cross_entropy": Workload("rows x width x classes", "64x64x4096", _head_loss),
+    "sampled_cross_entropy": Workload("rows x width x classes x negatives", "64x64x4096x32", _sampled_loss),
     "linear_top_k": Workload("rows x width x classes", "64x64x4096", _top_k),
     "one_hot": Workload("rows x classes", "256x1000", _one_hot),
     "prelu": Workload("rows x channels", "256x1000", _prelu),

@@ -22,6 +22,8 @@ Ops = TypeVar("Ops")
 Tensor = Any  # whatever NumPy or DLPack reads, or a Handle
 Names = str | Iterable[str]
 
+_ELEMENTS = {"target": "integer or float", "negatives": "integer"}  # of the losses' inputs that are not floats
+
 
 def _as_input(name: str, tensor: Tensor, elements: str) -> Array | Handle:
     return tensor if type(tensor) is Handle else as_array(name, tensor, elements)
@@ -73,7 +75,7 @@ class OpCalls(abc.ABC, Generic[Arrays, Specs, Ops]):
         """As `cross_entropy`, of the logits hidden·linear_weightᵀ + linear_bias. `grad` is that for `hidden`.
 
         The classes are on the last axis. `outputs` also offers "grad_linear_weight", "grad_linear_bias"
-        and "normalizer".
+        and "normalizer". `attributes` also offer cosine, margin and angular_margin.
         """
         required = {"input": hidden, "linear_weight": linear_weight, "target": target}
         optional = {
@@ -83,6 +85,32 @@ class OpCalls(abc.ABC, Generic[Arrays, Specs, Ops]):
             "grad_output": grad_output,
         }
         return self._compute(timeout, _loss_request, "linear_cross_entropy", required, optional, attributes, outputs)
+
+    def sampled_cross_entropy(
+        self,
+        hidden: Tensor,
+        linear_weight: Tensor,
+        target: Tensor,
+        negatives: Tensor,
+        log_q: Tensor | None = None,
+        target_log_q: Tensor | None = None,
+        *,
+        linear_bias: Tensor | None = None,
+        sample_weight: Tensor | None = None,
+        grad_output: Tensor | None = None,
+        outputs: Names = (),
+        timeout: float | None = None,
+        **attributes: Any,
+    ) -> Arrays:
+        """As `linear_cross_entropy`, over each position's target and its `negatives`: (K) for all, or (…, K) for each.
+
+        `log_q` and `target_log_q` are subtracted from their final logits. `attributes` are reduction, ignore_index,
+        denominator, logit_scale, cosine, margin, angular_margin and sparse.
+        """
+        required = {"input": hidden, "linear_weight": linear_weight, "target": target, "negatives": negatives}
+        optional = {"log_q": log_q, "target_log_q": target_log_q, "linear_bias": linear_bias}
+        optional |= {"sample_weight": sample_weight, "grad_output": grad_output}
+        return self._compute(timeout, _loss_request, "sampled_cross_entropy", required, optional, attributes, outputs)
 
     def forward(self, op: str, /, *, outputs: Names = (), timeout: float | None = None, **arguments: Any) -> Arrays:
         """An op's `output` and its further outputs. `arguments` are its inputs and attributes, by name."""
@@ -153,10 +181,7 @@ def _loss_request(
     wanted: Names,
 ) -> Request:
     """Needs no declaration, and so no call to fetch it."""
-    inputs = {
-        name: _as_input(name, tensor, "integer or float" if name == "target" else "float")
-        for name, tensor in required.items()
-    }
+    inputs = {name: _as_input(name, tensor, _ELEMENTS.get(name, "float")) for name, tensor in required.items()}
     for name, tensor in optional.items():
         if tensor is not None:
             inputs[name] = _as_input(name, tensor, "float")

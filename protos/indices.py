@@ -24,12 +24,12 @@ def check_below(name: str, indices: Array, limit: int, reason: str) -> None:
         raise InvalidArgument(f"{wrong}, but must be from 0 to {limit - 1}, since {reason}.")
 
 
-def check_offsets(offsets: Array, length: int) -> None:
+def check_offsets(offsets: Array, length: int, name: str = "offsets", of: str = "input") -> None:
     """Of bags among so many indices."""
     if len(offsets) and offsets[0] != 0:
-        raise InvalidArgument(f"{element('offsets', offsets, 0)}, but the first bag must start at 0.")
+        raise InvalidArgument(f"{element(name, offsets, 0)}, but the first bag must start at 0.")
     if (drops := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
-        later, earlier = element("offsets", offsets, drops[0] + 1), element("offsets", offsets, drops[0])
+        later, earlier = element(name, offsets, drops[0] + 1), element(name, offsets, drops[0])
         raise InvalidArgument(f"{later} and {earlier}, but offsets must not decrease.")
     if len(offsets) and offsets.item(-1) > length:
-        raise InvalidArgument(f"{element('offsets', offsets, len(offsets) - 1)}, but input has only {length} indices.")
+        raise InvalidArgument(f"{element(name, offsets, len(offsets) - 1)}, but {of} has only {length} indices.")

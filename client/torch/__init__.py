@@ -12,7 +12,7 @@ import torch.nn.functional as _local
 from ._bags import embedding_bags
 from ._clients import default_client
 from ._embeddings import embedding, embedding_bag, one_hot
-from ._losses import cross_entropy, linear_cross_entropy, log_softmax, nll_loss
+from ._losses import cross_entropy, linear_cross_entropy, log_softmax, nll_loss, sampled_cross_entropy
 from ._modules import CrossEntropyLoss, NLLLoss
 from ._ops import call
 from ._resident import edits as _edits  # noqa: F401  # which registers functions
@@ -40,6 +40,7 @@ __all__ = [
     "nll_loss",
     "offload",
     "one_hot",
+    "sampled_cross_entropy",
 ]
 
 

@@ -1,4 +1,4 @@
-"""cross_entropy, linear_cross_entropy, nll_loss and log_softmax."""
+"""cross_entropy, linear_cross_entropy, sampled_cross_entropy, nll_loss and log_softmax."""
 
 import functools
 from typing import Any
@@ -80,6 +80,9 @@ def linear_cross_entropy(
     z_loss: float = 0.0,
     softcap: float | None = None,
     logit_scale: float = 1.0,
+    cosine: bool = False,
+    margin: float = 0.0,
+    angular_margin: float = 0.0,
     outputs: Names = (),
     client: Client | None = None,
     timeout: float | None = None,
@@ -87,15 +90,66 @@ def linear_cross_entropy(
     """`torch.nn.functional.linear_cross_entropy` on the service, with the further keywords of `cross_entropy`.
 
     `input` is shaped (…, D), and the head (C, D). PyTorch's `options`, on how to cut up the work, have no effect.
+    With `cosine` the logits are cosines, and the target's gets `angular_margin` (ArcFace) and `margin` (CosFace).
     """
     inputs = _inputs("linear_cross_entropy", input, target, denominator, weight=weight, sample_weight=sample_weight)
-    head = {"linear_weight": linear_weight, "linear_bias": linear_bias}
-    inputs |= {name: tensor_of(name, value, "float") for name, value in head.items() if value is not None}
+    head = _head(linear_weight, linear_bias)
     attributes: dict[str, Any] = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator}
     attributes |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap, "logit_scale": logit_scale}
+    attributes |= {"cosine": cosine, "margin": margin, "angular_margin": angular_margin}
+    # The head's gradient sums over positions, so only one upstream gradient for all can scale it afterwards.
+    comes_along = str(reduction).lower() != "none" and not any(isinstance(each, View) for each in head.values())
     call = "linear_cross_entropy", attributes, client, timeout, names(outputs)
-    # The head's gradient sums over positions, so it cannot be scaled by position afterwards and waits for Backward.
-    rule = ScaledGradient(*call, fused=("input",), factor=Positions(-1, ignore_index).factor, residuals=("normalizer",))
+    return _head_loss(call, inputs | head, ignore_index, tuple(head) if comes_along else ())
+
+
+@eager
+def sampled_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    negatives: Tensor,
+    log_q: Tensor | None = None,
+    target_log_q: Tensor | None = None,
+    *,
+    linear_bias: Tensor | None = None,
+    sample_weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    denominator: float | Tensor | None = None,
+    logit_scale: float = 1.0,
+    cosine: bool = False,
+    margin: float = 0.0,
+    angular_margin: float = 0.0,
+    sparse: bool = False,
+    outputs: Names = (),
+    client: Client | None = None,
+    timeout: float | None = None,
+) -> Any:
+    """`linear_cross_entropy` over each position's target and its `negatives`: (K) for all positions, or (…, K).
+
+    A negative that is its position's target is left out. `log_q` and `target_log_q` are subtracted from the final
+    logits. The head's gradient is a lookup's, and `sparse` means what it does for `embedding`.
+    """
+    constants = {"log_q": log_q, "target_log_q": target_log_q, "sample_weight": sample_weight}
+    inputs = _inputs("sampled_cross_entropy", input, target, denominator, **constants)
+    inputs |= _head(linear_weight, linear_bias) | {"negatives": tensor_of("negatives", negatives, "integer")}
+    attributes: dict[str, Any] = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator}
+    attributes |= {"logit_scale": logit_scale, "cosine": cosine, "margin": margin, "angular_margin": angular_margin}
+    call = "sampled_cross_entropy", attributes | {"sparse": sparse}, client, timeout, names(outputs)
+    return _head_loss(call, inputs, ignore_index)
+
+
+def _head(linear_weight: Tensor, linear_bias: Tensor | None) -> dict[str, Tensor]:
+    head = {"linear_weight": linear_weight, "linear_bias": linear_bias}
+    return {name: tensor_of(name, value, "float") for name, value in head.items() if value is not None}
+
+
+def _head_loss(
+    call: tuple[Any, ...], inputs: dict[str, Any], ignore_index: int | None, summed: tuple[str, ...] = ()
+) -> Any:
+    factor = Positions(-1, ignore_index).factor
+    rule = ScaledGradient(*call, fused=("input", *summed), factor=factor, summed=summed, residuals=("normalizer",))
     return rule.apply(inputs, {"target": inputs["target"]}, _loss_type(inputs))
 
 
@@ -160,10 +214,8 @@ def log_softmax(
 def _inputs(op: str, input: Tensor, target: Tensor, denominator: object, **weights: object) -> dict[str, Any]:
     for name, value in (*weights.items(), ("denominator", denominator)):
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise InvalidArgument(
-                f"{op}: {name} requires a gradient, but gets none. "
-                "Detach it, or apply it yourself to the losses of reduction='none'."
-            )
+            hint = "" if name.endswith("log_q") else ", or apply it yourself to the losses of reduction='none'"
+            raise InvalidArgument(f"{op}: {name} requires a gradient, but gets none. Detach it{hint}.")
     inputs = {"input": tensor_of("input", input, "float"), "target": tensor_of("target", target, "integer or float")}
     return inputs | {name: tensor_of(name, value, "numeric") for name, value in weights.items() if value is not None}
 

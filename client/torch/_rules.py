@@ -62,6 +62,9 @@ class ScaledGradient(ValueAndGradient):
     """
 
     factor: Pullback  # the upstream gradient, shaped to multiply an input's
+    summed: Sequence[
+        str
+    ] = ()  # fused inputs whose gradients sum over the positions, and take the upstream one as it is
     residuals: Sequence[str] = ()  # outputs that Backward takes as inputs
 
     def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
@@ -82,7 +85,7 @@ class ScaledGradient(ValueAndGradient):
         for name in self._taken:
             gradient, like = _take(saved, name), self.wanted[name]
             if not _is_all(upstream, 1):
-                factor = self.factor(upstream, saved, like)
+                factor = upstream if name in self.summed else self.factor(upstream, saved, like)
                 # As a number, one factor spares a 16-bit gradient its conversion to the type of a tensor.
                 gradient.mul_(factor.item() if factor.numel() == 1 else factor.to(like.device))
             gradients[name] = gradient if gradient.dtype == like.dtype else gradient.to(like.dtype)

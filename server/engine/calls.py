@@ -17,6 +17,7 @@ from lossd.server.memory.budget import Budget
 from lossd.server.memory.host import HostMemory
 from lossd.server.memory.quotas import CallerQuota
 from lossd.server.ops.core.declaration import GRAD_OUTPUT
+from lossd.server.ops.core.saved import SAVED
 from lossd.server.parameters.store import Store
 from lossd.server.scheduling.scheduler import Job, Scheduler
 from lossd.server.scheduling.task import Stage, Stages
@@ -26,6 +27,7 @@ from lossd.server.telemetry.metrics import Metrics
 
 from .leases import Lease
 from .plans import CheckedHeader, Plan, PlanCache
+from .saving import Saver
 
 _MOST_BYTES_CHECKED_ON_LOOP = 1024**2  # such as labels, which take time to check
 
@@ -65,6 +67,7 @@ class Call:
     _state = State.OPEN
     _header = CheckedHeader("Stream", "unknown", "")  # until it is checked
     _lease: Lease | None = None
+    _saver: Saver | None = None
     _missing_bytes = 0  # of the streamed input
     _reserved = _reserved_on_device = 0
     _rows_looked_up = 0
@@ -99,6 +102,7 @@ class Call:
         if device_budget := self._resources.device_budget:
             device_budget.reserve(self.plan.device_bytes, self._reserved_on_device)
             self._reserved_on_device = self.plan.device_bytes
+            device_budget.reclaim()
 
     def start(self, inputs: list[Array], results: list[Array], exposed: Sequence[int] = ()) -> None:
         """Compute `results`. `exposed` lists integer inputs that the caller can still write to.
@@ -185,6 +189,10 @@ class Call:
             for index, copy in copies.items():
                 copy[...] = inputs[index]
                 arrays[plan.input_names[index]] = copy
+            if saving := plan.program.saves:
+                residents = self._lease.parameters() if self._lease else {}
+                self._saver = Saver(self._resources.store, plan.signature.op.name, saving, arrays, residents)
+                arrays[SAVED] = self._saver.saved  # type: ignore[assignment]
             stages = (self._lease or plan.program).stages(arrays, self.results)
             first, count_rows = next(stages, None), plan.signature.op.rows_looked_up
             if count_rows and GRAD_OUTPUT not in arrays:
@@ -207,7 +215,8 @@ class Call:
         if self.error or not first:
             return self._answer()
         deadline = math.inf if self.plan.signature.accumulated else self._deadline
-        self._state, self._job = State.RUNNING, Job(itertools.chain([first], rest), deadline, self._on_done)
+        before = self._saver.provide(self._resources.memory) if self._saver else []
+        self._state, self._job = State.RUNNING, Job(itertools.chain(before, [first], rest), deadline, self._on_done)
         self._job.withheld = first.slices if self._missing_bytes else 0
         self._resources.scheduler.submit(self._job)
         return self.expect(self._missing_bytes) if self._missing_bytes else None
@@ -241,6 +250,8 @@ class Call:
     def _answer(self) -> None:
         self._state, on_answer = State.ANSWERED, self._on_answer
         del self._on_answer  # which holds this call's owner
+        if self._saver:
+            self._saver.release(self._resources.loop, succeeded=not self.error)
         if self._lease:
             self._lease.release(succeeded=not self.error)
         on_answer(self)

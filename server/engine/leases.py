@@ -104,6 +104,7 @@ class Lease:
         return [found[place].grad_lock for place in self._residents.ticketed]
 
     def _take(self, found: list[Parameter]) -> None:
+        self._found = found
         self.arrays = dict(zip(self._residents.inputs, [each.value for each in found], strict=True))
         writes = []
         for place, ticket in zip(self._residents.ticketed, self._tickets, strict=True):
@@ -119,6 +120,10 @@ class Lease:
                 )
             writes.append((parameter, gradient, ticket, gradient.openings))
         self._writes = writes
+
+    def parameters(self) -> dict[str, Parameter]:
+        """By the name of their input, while it holds them."""
+        return dict(zip(self._residents.inputs, self._found, strict=True))
 
     def stages(self, inputs: Arrays, results: Mapping[str, Any]) -> Stages:
         return self._adding(inputs) if self._tickets else self._plan.program.stages(inputs, results)

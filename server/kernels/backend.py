@@ -320,6 +320,47 @@ class Backend(Hashable, Protocol):
         `shift`, `factor` and `target_weight` are real and shaped (rows).
         """
 
+    def gather_dot(
+        self,
+        *,
+        source: DeviceArray,
+        rows: DeviceArray,
+        vectors: DeviceArray,
+        out: DeviceArray,
+        squares: DeviceArray | None = None,
+    ) -> None:
+        """out[i, j] = vectors[i]·source[rows[i, j]], and squares[i, j] is the squared norm of that row.
+
+        All are contiguous matrices: `source` of any float type, `rows` int64, and the others real.
+        """
+
+    def keep_largest(
+        self,
+        first: int,
+        k: int,
+        *,
+        logits: DeviceArray,
+        scores: DeviceArray,
+        classes: DeviceArray,
+        counts: DeviceArray,
+        floors: DeviceArray,
+        ids: DeviceArray | None = None,
+        excluded: DeviceArray | None = None,
+        ends: DeviceArray | None = None,
+        is_last: bool = False,
+    ) -> None:
+        """Offer a tile of logits, whose first class is `first`, to each row's shortlist for its k best.
+
+            scores, classes  (rows, capacity)  a row's first counts[row] candidates, in the order in which they came
+            floors           (rows)            what a logit must exceed to join them; NaN at first
+            ids              like the logits   their classes, if those are not a run. One below 0 is no class
+            excluded, ends                     the classes that never join: each row's rising run, and where it ends
+
+        A full list is cut down to its k best, which raises its floor. NaN ranks with +∞, and among equals the earlier
+        wins. After the tile that `is_last`, a row's first k places hold its k best, and then −∞ with the class −1.
+        The capacity is a multiple of 64 above k. All arrays are contiguous, and real or int64.
+        """
+
     def optimize(
         self,
         update: Update,

@@ -5,6 +5,7 @@ import time
 from lossd.protos.errors import LossdError, Overloaded, TooLarge
 
 from .pages import PageCache
+from .spare import SpareArrays
 
 WAITING_SECONDS = 1.0  # for a refused caller to come back; longer than the SDK's longest pause
 
@@ -17,7 +18,7 @@ def in_units(nbytes: int) -> str:
 
 
 class Budget:
-    """For use on the event loop only. Idle `pages` may fill what is left, and make way when it is needed."""
+    """For use on the event loop only. `spare` arrays and idle `pages` may fill what is left, until it is needed."""
 
     def __init__(
         self,
@@ -27,7 +28,7 @@ class Budget:
         pages: PageCache | None = None,
     ) -> None:
         self.limit, self._use, self._flag = limit, use, flag
-        self._pages = pages
+        self._pages, self.spare = pages, SpareArrays()
         self.in_flight = self.resident = 0
         self._claims: dict[int, float] = {}  # the bytes that parameters were refused, and until when each waits
 
@@ -55,8 +56,9 @@ class Budget:
 
     def reclaim(self) -> None:
         """Evict idle pages that are in the way. A call takes its buffers first, so that those are not among it."""
+        self.spare.shrink_to(free := self.room - self.in_flight)
         if self._pages:
-            self._pages.shrink_to(self.room - self.in_flight)
+            self._pages.shrink_to(free - self.spare.nbytes)
 
     def release(self, nbytes: int) -> None:
         self.in_flight -= nbytes

@@ -1,4 +1,4 @@
-"""linear_cross_entropy and linear_top_k against PyTorch."""
+"""linear_cross_entropy against PyTorch."""
 
 import functools
 import math
@@ -6,14 +6,15 @@ import math
 import numpy as np
 import pytest
 import torch
+from support.heads import draw_head, draw_options
 from support.launches import prepare, run_stages
-from support.oracle import FLOATS, assert_close, check_op, check_refused, normal, pick
+from support.oracle import FLOATS, assert_close, check_op, check_refused, normal
 
 from lossd.server.kernels.cpu import CpuBackend
 from lossd.server.ops.core.attributes import check_attributes
 from lossd.server.ops.head.declarations import LINEAR_CROSS_ENTROPY
-from lossd.server.ops.head.loss import HeadLoss, RowLoss
-from lossd.server.ops.head.partials import partial_state
+from lossd.server.ops.head.loss import HeadLoss
+from lossd.server.ops.head.objective import RowLoss
 
 # Positions, width and classes for each way in which a head is cut up on the CPU.
 REGIMES = {
@@ -22,31 +23,6 @@ REGIMES = {
     "few rows, several tiles": ((3,), 300, 500),
     "several blocks of rows": ((530,), 4, 21),
 }
-
-
-def draw_head(rng, positions, width, classes, dtype="float32"):
-    return {
-        "input": normal(rng, (*positions, width), dtype, scale=1),
-        "linear_weight": normal(rng, (classes, width), dtype, scale=2 / math.sqrt(width)),
-        "linear_bias": pick(rng, None, normal(rng, classes, dtype, scale=1)),
-    }
-
-
-def draw_options(rng, positions, classes, dtype):
-    target, reduction = np.asarray(rng.integers(classes, size=positions)), pick(rng, "mean", "sum", "none")
-    target.reshape(-1)[1::3] = -100
-    return {
-        "target": pick(rng, target, target, (rng.random((*positions, classes)) * 2.2 / classes).astype(dtype)),
-        "reduction": reduction,
-        "denominator": pick(rng, None, 12.5) if reduction == "mean" else None,
-        "weight": pick(rng, None, rng.uniform(0.1, 2, classes)),
-        "sample_weight": pick(rng, None, np.asarray(rng.uniform(0, 2, positions))),
-        "label_smoothing": pick(rng, None, None, 0.1),
-        "z_loss": pick(rng, None, 0.01),
-        "softcap": pick(rng, None, None, 5.0),
-        "logit_scale": pick(rng, None, None, 0.5),
-        "outputs": pick(rng, (), ("lse", "argmax", "entropy")),
-    }
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -70,7 +46,7 @@ def test_spans_of_classes_merge(client, rng):
         arguments = head | options | {"grad_output": upstream}
         program, inputs, results = prepare(backend, "linear_cross_entropy", expected, arguments)
         launches = run_stages(backend, program.stages(inputs, results))
-        spans = [each.options.classes for each in launches if each.kernel is partial_state]
+        spans = [each.options[1].classes for each in launches if "state.max" in each.writes]
         assert spans == [range(384), range(384, 768), range(768, 1100)]
         for name, result in results.items():
             assert_close(result, expected[name])
@@ -125,7 +101,7 @@ def test_halves_of_a_head_have_its_gradients_given_its_normalizer(client, rng, i
 
 
 def test_another_loss_is_one_function(rng):
-    def focal(options, label_weight, lse, label_nll, soft_nll):
+    def focal(xp, options, label_weight, lse, label_nll, soft_nll):
         miss = -np.expm1(-label_nll)
         return RowLoss(miss**2 * label_nll, 0.0, miss**2 + 2 * miss * (1 - miss) * label_nll, 0.0)
 
@@ -223,25 +199,3 @@ def test_an_empty_batch_gives_the_head_a_zero_gradient(client, rng):
 def test_refusals(client, words, changes):
     call = {"input": np.ones((2, 4)), "linear_weight": np.ones((5, 4)), "target": [0, 1]}
     check_refused(client, "linear_cross_entropy", words, **call | changes)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("positions", "width", "classes", "k"),
-    [((), 3, 5, 5), ((2, 3), 4, 50, 1), ((300,), 2, 1200, 7), ((2,), 400, 700, 10), ((2,), 400, 700, 400)],
-)
-def test_top_k_is_a_stable_sort_of_the_logits(client, rng, positions, width, classes, k, dtype):
-    """Small integers make the products exact and ties common."""
-    hidden, matrix, bias = (rng.integers(-3, 4, shape) for shape in [(*positions, width), (classes, width), classes])
-    logits = hidden @ matrix.T + bias
-    head = {"input": hidden, "linear_weight": matrix, "linear_bias": bias}
-    out = client.forward("linear_top_k", k=k, **{name: array.astype(dtype) for name, array in head.items()})
-    np.testing.assert_array_equal(out.indices, np.argsort(-logits, kind="stable")[..., :k])
-    np.testing.assert_array_equal(out.output, np.take_along_axis(logits, out.indices, -1))
-
-
-def test_top_k_ranks_nan_first_and_masked_classes_last(client):
-    head = {"input": [0.0], "linear_weight": np.ones((5, 1)), "linear_bias": [-np.inf, 1, np.nan, -np.inf, 2]}
-    assert client.forward("linear_top_k", k=4, **head).indices.tolist() == [2, 4, 1, 0]
-    with pytest.raises(ValueError, match="k is 6, but linear_weight has only 5 classes"):
-        client.forward("linear_top_k", k=6, **head)

@@ -4,6 +4,8 @@ import torch
 
 LABELS, BAGS = torch.tensor([2, -100, 0]), torch.tensor([[0, 2, 2], [3, 1, 0]])
 HEAD = {"input": (3, 2), "linear_weight": (4, 2), "linear_bias": (4,)}
+COSINE_HEAD = {"input": (3, 2), "linear_weight": (4, 2)}
+MARGINS = {"cosine": True, "logit_scale": 3, "margin": 0.2, "angular_margin": 0.4}
 FEATURES = {"input": BAGS.flatten(), "sizes": torch.tensor([[2, 4], [2, 2]]), "batch_size": 2, "mode": "sum,max"}
 WINDOW = {"stride": (2, 1), "padding": 1, "dilation": (1, 2)}
 WEIGHTS = {"weight": torch.tensor([1, 2, 0.5, 3]), "sample_weight": torch.tensor([2, 1, 0.25])}
@@ -15,6 +17,9 @@ CASES = [
     ("cross_entropy", {"input": (3, 4), "target": (3, 4)}, {"softcap": 2, "logit_scale": 0.7, "reduction": "none"}),
     ("linear_cross_entropy", HEAD, {"target": LABELS, **WEIGHTS}),
     ("linear_cross_entropy", HEAD | {"target": (3, 4)}, {"reduction": "none"}),
+    ("linear_cross_entropy", COSINE_HEAD, {"target": LABELS, "label_smoothing": 0.1, **MARGINS}),
+    ("sampled_cross_entropy", HEAD, {"target": LABELS, "negatives": BAGS[0], "log_q": WEIGHTS["sample_weight"]}),
+    ("sampled_cross_entropy", COSINE_HEAD, {"target": LABELS, "negatives": BAGS.T, **MARGINS}),
     ("log_softmax", {"input": (3, 4)}, {"axis": 0}),
     ("embedding", {"weight": (4, 2)}, {"input": BAGS}),
     ("embedding_bag", {"weight": (4, 2), "per_sample_weights": (2, 3)}, {"input": BAGS, "mode": "sum"}),

@@ -14,7 +14,7 @@ INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uin
 
 # What arithmetic may lose, as a share of the largest value. A 16-bit result adds its one rounding.
 _ARITHMETIC = {"float64": 1e-13, "float32": 4e-6, "bfloat16": 2**-7}
-_LOSSES = {"nll_loss", "cross_entropy", "linear_cross_entropy"}
+_LOSSES = {"nll_loss", "cross_entropy", "linear_cross_entropy", "sampled_cross_entropy"}
 
 
 def arithmetic_type(dtype):
@@ -84,7 +84,7 @@ def check_op(client, rng, op, *, outputs=(), factors=None, **arguments):
     assert set(grads) == set(leaves)
     for name, gradient in zip(leaves, wanted, strict=True):
         given = grads[name]
-        if name == "weight" and arguments.get("sparse"):
+        if name in ("weight", "linear_weight") and arguments.get("sparse"):
             assert (np.diff(given.indices) > 0).all()
             given = np.zeros(inputs[name].shape, given.values.dtype)
             given[grads[name].indices] = grads[name].values

@@ -70,8 +70,52 @@ def cross_entropy(
     }
 
 
-def linear_cross_entropy(input, linear_weight, linear_bias=None, **arguments):
-    return cross_entropy(F.linear(input, linear_weight, linear_bias), axis=-1, **arguments)
+def _head_logits(input, rows, bias, is_label, cosine=False, margin=0.0, angular_margin=0.0):
+    """`rows` are (…, classes, width), or the same for all positions."""
+    if cosine:
+        input, rows = F.normalize(input, dim=-1), F.normalize(rows, dim=-1)
+    products = F.linear(input, rows) if rows.ndim == 2 else (rows @ input[..., None])[..., 0]
+    logits = products if bias is None else products + bias
+    if not (margin or angular_margin):
+        return logits
+    angles = torch.where(is_label, logits, 0).acos() + angular_margin
+    widened = torch.where(angles > math.pi, logits - angular_margin * math.sin(angular_margin), angles.cos())
+    return torch.where(is_label, widened - margin, logits)
+
+
+def _head_options(arguments):
+    return {name: arguments.pop(name) for name in ("cosine", "margin", "angular_margin") if name in arguments}
+
+
+def linear_cross_entropy(input, linear_weight, target, linear_bias=None, **arguments):
+    is_label = None
+    if not target.is_floating_point():
+        is_label = target[..., None] == torch.arange(len(linear_weight))
+    logits = _head_logits(input, linear_weight, linear_bias, is_label, **_head_options(arguments))
+    return cross_entropy(logits, target, axis=-1, **arguments)
+
+
+def sampled_cross_entropy(
+    input,
+    linear_weight,
+    target,
+    negatives,
+    linear_bias=None,
+    log_q=None,
+    target_log_q=None,
+    logit_scale=1.0,
+    ignore_index=-100,
+    sparse=False,
+    **arguments,
+):
+    labels = torch.where(target == ignore_index, 0, target)[..., None]
+    ids = torch.cat([labels, negatives.expand(*target.shape, negatives.shape[-1])], dim=-1)
+    is_label, bias = torch.arange(ids.shape[-1]) == 0, None if linear_bias is None else linear_bias[ids]
+    logits = logit_scale * _head_logits(input, linear_weight[ids], bias, is_label, **_head_options(arguments))
+    logits = logits - (0 if log_q is None else F.pad(log_q, (1, 0)))
+    logits = logits - (0 if target_log_q is None else target_log_q[..., None] * is_label)
+    logits = logits.masked_fill((ids == labels) & ~is_label, -math.inf)
+    return cross_entropy(logits, torch.where(target == ignore_index, -100, 0), axis=-1, **arguments)
 
 
 def log_softmax(input, axis=-1):

@@ -24,8 +24,8 @@ class View(Proxy):
 
     advice = (
         "torch.nn.functional's embedding, embedding_bag and linear_cross_entropy take it, and so do optimizers, "
-        "copy_, fill_, zero_, normal_ and uniform_. For anything else, such as an average of models, "
-        "fetch its values with the parameter's get() or the module's state_dict()."
+        "lossd's sampled_cross_entropy, copy_, fill_, zero_, normal_ and uniform_. For anything else, such as an "
+        "average of models, fetch its values with the parameter's get() or the module's state_dict()."
     )
     parameter: "Parameter"
     rows: Tensor | None = None  # for all

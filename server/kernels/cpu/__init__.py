@@ -28,7 +28,7 @@ class CpuBackend:
         self.workers = self.units = workers
         self.resident_zeros = resident_zeros
         self._one_thread = blas.one_thread()
-        from . import bags, depthwise, gather, optimize, rectify, slots, softmax, tiled_softmax
+        from . import bags, depthwise, dots, gather, optimize, rectify, selection, slots, softmax, tiled_softmax
 
         self.row_softmax: Callable[..., None] = softmax.row_softmax
         self.rectify: Callable[..., None] = rectify.rectify
@@ -38,6 +38,8 @@ class CpuBackend:
         self.depthwise: Callable[..., None] = depthwise.depthwise
         self.softmax_terms: Callable[..., None] = tiled_softmax.softmax_terms
         self.softmax_gradient: Callable[..., None] = tiled_softmax.softmax_gradient
+        self.gather_dot: Callable[..., None] = dots.gather_dot
+        self.keep_largest: Callable[..., None] = selection.keep_largest
         self.optimize: Callable[..., None] = optimize.optimize
         self.squared_norm: Callable[..., None] = optimize.squared_norm
 

@@ -14,14 +14,16 @@ from numpy.typing import NDArray
 from lossd.server.kernels.backend import BagLoops, DeviceArray, Launch, SoftmaxOptions, Update, Window, arithmetic_type
 from lossd.server.kernels.errors import DeviceLost, DeviceUnavailable, DoesNotFit
 
-from . import depthwise, gather, optimize, products, rectify, softmax, sums, tiled_softmax
+from . import depthwise, dots, gather, optimize, products, rectify, selection, softmax, sums, tiled_softmax
 from .devices import INSTALL, find_gpu
 from .launching import Kernels
 from .memory import DeviceMemory
 from .staging import Lane, Transfer
 
 # Warm-up, the compile check and the emulator all find the kernels here.
-SOURCES = tuple(module.SOURCE for module in (softmax, rectify, gather, depthwise, tiled_softmax, optimize, sums))
+SOURCES = tuple(
+    module.SOURCE for module in (softmax, rectify, gather, depthwise, tiled_softmax, dots, selection, optimize, sums)
+)
 
 # One thread copies to pinned memory at about a sixth of the bus's rate, and the bus runs both ways at once.
 _MOST_WORKERS = 12
@@ -127,6 +129,12 @@ class CudaBackend:
 
     def softmax_gradient(self, first: int, **arrays: Any) -> None:
         tiled_softmax.softmax_gradient(self._kernels, first, **arrays)
+
+    def gather_dot(self, **arrays: Any) -> None:
+        dots.gather_dot(self._kernels, **arrays)
+
+    def keep_largest(self, first: int, k: int, **arguments: Any) -> None:
+        selection.keep_largest(self._kernels, first, k, **arguments)
 
     def optimize(self, update: Update, **arrays: Any) -> None:
         optimize.optimize(self._kernels, update, **arrays)

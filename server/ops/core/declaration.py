@@ -12,6 +12,7 @@ from lossd.server.kernels import Backend
 from lossd.server.scheduling.task import Stages
 
 from .attributes import Attribute, Attributes
+from .saved import Saving
 
 Specs: TypeAlias = Mapping[str, Spec]
 Arrays: TypeAlias = Mapping[str, Array]
@@ -95,6 +96,8 @@ class Program:
     streams: str | None = None
     """A contiguous float input that may still be arriving: nothing reads it before the first `yield`, and the
     first stage has `prefix_bytes`. What follows that stage may read all of it."""
+
+    saves: Saving | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -134,21 +134,34 @@ def in_one_piece(work: Callable[[], Item], cost: int) -> Generator[Stage, None, 
     return returned[0]
 
 
+def on_device(backend: Backend, work: Callable[[], Item]) -> Generator[Stage, None, Item]:
+    """What a little `work` on the device's arrays returns. Only a device of its own needs a slice for that."""
+    return work() if backend.xp is np else (yield from in_one_piece(work, 0))
+
+
 def in_waves(backend: Backend, stage: Stage, add: Callable[[int, Launch], None]) -> Stages:
     """Run a stage a few slices at a time, and pass their launches to `add` in order.
 
     This is how slices contribute to a sum: it rounds the same way every time, and few terms are held at once.
     """
-    for start in range(0, stage.slices, wave_length(backend)):
-        launches: dict[int, Launch] = {}
+    launches: dict[int, Launch] = {}
+    keeping = dataclasses.replace(stage, launch=lambda index: launches.setdefault(index, stage.launch(index)))
+    for indices, wave in waves(backend, keeping):
+        yield wave
+        for index in indices:
+            add(index, launches.pop(index))
 
-        def launch(index: int, start: int = start, launches: dict[int, Launch] = launches) -> Launch:
-            return launches.setdefault(start + index, stage.launch(start + index))
+
+def waves(backend: Backend, stage: Stage) -> Iterator[tuple[range, Stage]]:
+    """A few of a stage's slices at a time: their numbers, and a stage of them."""
+    for start in range(0, stage.slices, wave_length(backend)):
+        indices = range(start, min(start + wave_length(backend), stage.slices))
+
+        def launch(index: int, start: int = start) -> Launch:
+            return stage.launch(start + index)
 
         batch_group = stage.batch_group and stage.batch_group._replace(key=(stage.batch_group.key, start))
-        yield Stage(min(wave_length(backend), stage.slices - start), stage.slice_bytes, launch, batch_group=batch_group)
-        for index in sorted(launches):
-            add(index, launches.pop(index))
+        yield indices, Stage(len(indices), stage.slice_bytes, launch, batch_group=batch_group)
 
 
 def wave_length(backend: Backend) -> int:

@@ -2,64 +2,45 @@
 
 One pass gives the loss and the hidden states' gradient, as flash attention gives its output: softmax·matrix
 is summed along with the softmax's divisor. The head's own gradient needs that divisor first, so it takes a second.
+That reads the first pass's products where those could be saved, and otherwise computes them again.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from lossd.protos.tensors import FLOATS, Array
-from lossd.server.kernels import Backend, Launch, Shared, SoftmaxOptions, arithmetic_type
+from lossd.protos.errors import InvalidArgument
+from lossd.protos.tensors import Array
+from lossd.server.kernels import Backend, Launch, Shared
 from lossd.server.ops.core.attributes import Attributes
-from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays
-from lossd.server.ops.core.stages import by_rows
+from lossd.server.ops.core.declaration import Arrays
+from lossd.server.ops.core.saved import SAVED, Saved
+from lossd.server.ops.core.stages import cut
 from lossd.server.ops.core.sums import DenseSum
-from lossd.server.ops.loss.reduction import Reduction, softmax_options, weighted
-from lossd.server.scheduling.task import Stage, Stages
+from lossd.server.scheduling.task import NO_WORK, Stage, Stages
 
-from .gradients import head_gradient, hidden_gradient
-from .partials import partial_state
-from .state import Normalizer, SoftmaxState
-from .tiles import LogitTransform, Span
-from .walk import Spans, head_of, slice_cost, walk
+from .gradients import SecondPass, head_gradient
+from .objective import LossFunction, cross_entropy
+from .partials import LossFold
+from .parts import Part
+from .rows import Rows
+from .state import WIDE_MEMBERS, SoftmaxState
+from .tiles import SavedProducts, Span
+from .transform import LogitTransform
+from .walk import Cuts, Spans, Walk, head_of, slice_cost
 
 _HEAD_GRADIENTS = {"grad_linear_weight": "grad_matrix", "grad_linear_bias": "grad_bias"}
-_OF_EVERY_ROW = {"lse", "argmax", "entropy"}  # ignored ones too
+_WIDE_RESULTS = "grad_input", "softmax_rows", "target_rows"  # which are shaped like the hidden states
 
 
-class RowLoss(NamedTuple):
-    """Each row's loss, and its derivatives by the arguments of a LossFunction."""
-
-    value: Array
-    d_lse: Array | float
-    d_label_nll: Array | float
-    d_soft_nll: Array | float
+def is_of_second_pass(result: str) -> bool:
+    return result.partition(".")[0] in (*_HEAD_GRADIENTS, "grad_target")
 
 
-LossFunction: TypeAlias = Callable[[SoftmaxOptions, Array, Array, Array, Array], RowLoss]
-
-
-def cross_entropy(
-    options: SoftmaxOptions, label_weight: Array, lse: Array, label_nll: Array, soft_nll: Array
-) -> RowLoss:
-    """All are (rows) float64: `label_nll` is −log softmax at the label, and `soft_nll` is −Σ soft·log softmax."""
-    value = weighted(np, label_weight, label_nll) + soft_nll
-    if options.z_loss:
-        value += options.z_loss * lse * lse
-    return RowLoss(value, 2 * options.z_loss * lse, label_weight, 1.0)
-
-
-class _Factors(NamedTuple):
-    """d loss / d z = of_softmax·softmax − of_label·one_hot(label) − of_soft·soft. All are (rows) float64."""
-
-    of_softmax: Array
-    of_label: Array
-    of_soft: Array
-
-
-class HeadLoss:
-    """Another loss is another `loss` function. Rows are the positions that it keeps: the counted ones, as a rule."""
+class HeadLoss(Walk):
+    """Another loss is another `loss` function."""
 
     def __init__(
         self,
@@ -69,157 +50,118 @@ class HeadLoss:
         results: Mapping[str, Any],
         loss: LossFunction = cross_entropy,
     ) -> None:
-        self._backend, self._inputs, self._results, self._loss = backend, inputs, results, loss
-        self._options = options = softmax_options(attributes)
-        self._transform = LogitTransform(options.logit_scale, options.softcap)
-        self._reduced, self._real = attributes["reduction"] != "none", arithmetic_type(inputs["input"].dtype)
-        self._classes, self._width = classes, width = inputs["linear_weight"].shape
-        self._hidden = inputs["input"].reshape(-1, width)
-        positions, target = len(self._hidden), inputs["target"]
-
-        weight = inputs["weight"].astype(self._real) if "weight" in inputs else None
-        self._shared = head_of(inputs) | ({} if weight is None else {"weight": Shared(weight)})
-        self._reduction = Reduction(attributes, inputs, classes, positions, weight)
-        self._probabilities = target.reshape(positions, classes) if target.dtype in FLOATS else None
-        if self._probabilities is None:
-            labels = target.reshape(-1)
-            counted = labels != options.ignore_index
-        else:
-            labels, counted = np.zeros(positions, np.int64), np.ones(positions, bool)
-        self._kept = kept = np.flatnonzero(counted | bool(_OF_EVERY_ROW & results.keys()))
-        self._counted, self._labels = counted[kept], np.where(counted, labels, 0)[kept].astype(np.int64)
-
-        factors = ["sample_weight"] if self._reduced else ["sample_weight", GRAD_OUTPUT]
-        by_position = {name: inputs[name].reshape(-1)[kept] for name in factors if name in inputs}
-        self._sample_weight = by_position.get("sample_weight", np.ones(1)).astype(np.float64)
-        self._scale = np.broadcast_to(self._reduction.scale(by_position), kept.shape)
-        unsmoothed = 1 - options.smoothing if self._probabilities is None else 0.0
-        self._label_weight = np.full(len(kept), unsmoothed) * (1 if weight is None else weight[self._labels])
-        self._mean_weight = 1.0 if weight is None or not classes else weight.mean(dtype=np.float64)
+        self._backend, self._inputs, self._results = backend, inputs, results
+        self._classes, self._width = inputs["linear_weight"].shape  # that all positions share
+        self._part, self._transform = Part.of(attributes, self._classes), LogitTransform.of(attributes)
+        self._hidden = inputs["input"].reshape(-1, self._width)
+        self._rows = rows = Rows(attributes, inputs, results, self._part, loss)
+        self._by_row, self._shared = dict(rows.arrays), head_of(inputs)
+        if rows.weight is not None:
+            self._shared["weight"] = Shared(np.ascontiguousarray(rows.weight[self._part.columns]))
+        self._wide = {name: results[name].reshape(self._hidden.shape) for name in _WIDE_RESULTS if name in results}
+        if ("shares" in results) != ("states" in inputs) or ("states" in inputs and self._has_gradients()):
+            raise InvalidArgument("states and shares go together, in a call without gradients.")
+        members = self._members()
+        self._fold = LossFold(rows.objective, self._transform, members, self._width, rows.real)
+        self._state = SoftmaxState.empty(np, members - WIDE_MEMBERS, len(rows), 0, rows.real).clear()
 
     def stages(self) -> Stages:
         """Outputs describe this head's classes. Gradients use a given normalizer, which may cover more classes."""
-        wanted, given = self._results.keys(), self._inputs.get("normalizer")
-        state = self._empty_state(len(self._kept))
+        rows, wanted = self._rows, self._results
+        saved: Saved | None = self._inputs.get(SAVED)  # type: ignore[assignment]
+        if saved:
+            yield NO_WORK  # after which it has its array, if it gets one
+            if saved.array is not None:
+                is_filled = saved.is_filled and len(rows) == rows.counted
+                self._saved = SavedProducts(saved.array, is_filled, rows.positions, self._panel())
         # Of the whole state, the derivatives of cross-entropy under class indices need only lse.
-        needs_only_lse = self._loss is cross_entropy and self._probabilities is None
-        if given is None or not needs_only_lse or wanted - _HEAD_GRADIENTS.keys():
-            yield from self._merge_partial_states(state)
-        normalizer = Normalizer(state.max, np.log(state.sum_exp))
-        self._deliver_outputs(state, normalizer)
+        needs_only_lse = rows.objective.function is cross_entropy and rows.probabilities is None
+        if "states" in self._inputs:
+            self._state = rows.merged(self._inputs["states"], self._fold.members - WIDE_MEMBERS - {"target_slope"})
+        elif not (needs_only_lse and "normalizer" in self._inputs and all(map(is_of_second_pass, wanted))):
+            yield from self._first_pass()
+            if saved and self._saved:
+                saved.is_filled, self._saved = True, replace(self._saved, is_filled=True)
+        rows.deliver_outputs(self._state)
+        if any(map(is_of_second_pass, wanted)):
+            yield from self._second_pass(rows.factors(self._state, self._transform.scale))
 
-        if given is not None:
-            normalizer = Normalizer.unpack(given.reshape(-1)[self._kept], self._real)
-        if "grad_input" in wanted:
-            yield from self._hidden_gradient(state, normalizer)
-        if wanted & {*_HEAD_GRADIENTS, "grad_target"}:
-            yield self._head_gradient(state, normalizer)
+    def _has_gradients(self) -> bool:
+        return bool(self._wide) or any(map(is_of_second_pass, self._results))
 
-    def _empty_state(self, rows: int) -> SoftmaxState:
-        real, wanted = self._real, self._results
-        state = SoftmaxState(np.full(rows, -np.inf, real), np.zeros(rows), np.zeros(rows, real))
-        if "argmax" in wanted:
-            state.argmax = np.zeros(rows, np.int64)
-        if "entropy" in wanted:
-            state.sum_exp_logit = np.zeros(rows)
-        if "grad_input" in wanted:
-            state.sum_exp_row = np.zeros((rows, self._width), real)
-        if self._probabilities is not None or self._options.smoothing:
-            state.sum_soft, state.sum_soft_logit = np.zeros(rows), np.zeros(rows)
-            if "grad_input" in wanted:
-                state.sum_soft_row = np.zeros((rows, self._width), real)
-        return state
-
-    def _merge_partial_states(self, state: SoftmaxState) -> Stages:
-        def launch(rows: slice, classes: range) -> Launch:
-            kept, span = self._kept[rows], Span(classes, self._transform, self._options.smoothing)
-            reads = {"hidden": self._hidden[kept], "labels": self._labels[rows]}
-            if self._probabilities is not None:
-                reads["probabilities"] = self._probabilities[rows, classes.start : classes.stop]
-            return Launch(partial_state, span, reads, self._empty_state(len(kept)).arrays(), self._shared, len(kept))
-
-        def merge(rows: slice, members: Arrays) -> None:
-            state[rows].merge(np, SoftmaxState(**members))
-
-        yield from walk(self._backend, len(self._kept), self._inputs["linear_weight"], launch, merge)
-
-    def _row_loss(self, state: SoftmaxState, normalizer: Normalizer) -> RowLoss:
-        soft_nll = np.zeros(len(self._kept))
-        if state.sum_soft is not None:
-            soft_nll = state.sum_soft * normalizer.nll(state.max) - state.sum_soft_logit
-        label_nll = normalizer.nll(state.target_logit)
-        return self._loss(self._options, self._label_weight, normalizer.lse(), label_nll, soft_nll)
-
-    def _factors(self, state: SoftmaxState, normalizer: Normalizer) -> _Factors:
-        loss = self._row_loss(state, normalizer)
-        sum_soft = self._options.smoothing * self._mean_weight if self._probabilities is None else state.sum_soft
-        of_softmax = loss.d_lse + loss.d_label_nll + loss.d_soft_nll * sum_soft
-        return _Factors(self._scale * of_softmax, self._scale * loss.d_label_nll, self._scale * loss.d_soft_nll)
-
-    def _deliver(self, name: str, values: Array) -> None:
-        result = self._results[name].reshape(len(self._hidden), *values.shape[1:])
-        result[...] = 0
-        result[self._kept] = values
-
-    def _deliver_outputs(self, state: SoftmaxState, normalizer: Normalizer) -> None:
-        if "lse" in self._results:
-            self._deliver("lse", normalizer.lse())
-        if "normalizer" in self._results:
-            self._deliver("normalizer", normalizer.packed())
-        if state.argmax is not None:
-            self._deliver("argmax", state.argmax)
-        if state.sum_exp_logit is not None:
-            self._deliver("entropy", normalizer.log_sum_exp - state.sum_exp_logit / state.sum_exp)
-        total = None
-        if "output" in self._results:
-            loss = self._row_loss(state, normalizer).value
-            loss = np.where(self._counted, weighted(np, self._sample_weight, loss), 0)
-            if self._reduced:
-                total = float(loss.sum())
-            else:
-                self._deliver("output", loss)
-        self._reduction.finish(self._results, total)
-
-    def _hidden_gradient(self, state: SoftmaxState, normalizer: Normalizer) -> Stages:
-        of_softmax, of_label, of_soft = self._factors(state, normalizer)
-        if (slope := self._transform.slope(np, state.target_logit.astype(np.float64))) is not None:
-            of_label = of_label * slope
-        factors = {"of_exp": of_softmax * np.exp(-normalizer.nll(state.max)), "of_label": of_label, "of_soft": of_soft}
-        reads = {name: (self._transform.scale * each).astype(self._real)[:, None] for name, each in factors.items()}
-        reads |= {"labels": self._labels, "sum_exp_row": state.sum_exp_row}
-        if state.sum_soft_row is not None:
-            reads["sum_soft_row"] = state.sum_soft_row
-        result = self._results["grad_input"].reshape(self._hidden.shape)
-        grad = result if len(self._kept) == len(result) else np.empty(state.sum_exp_row.shape, result.dtype)
-        yield by_rows(self._backend, hidden_gradient, None, reads, {"grad": grad}, {"matrix": self._shared["matrix"]})
-        grad[~self._counted] = 0
-        if grad is not result:
-            self._deliver("grad_input", grad)
-
-    def _head_gradient(self, state: SoftmaxState, normalizer: Normalizer) -> Stage:
-        (of_softmax, of_label, of_soft), counted = self._factors(state, normalizer), self._counted
-        shift = normalizer.lse().astype(self._real)
-        log_sum_exp = normalizer.nll(shift)
-        by_row = np.array([shift, log_sum_exp, of_softmax * np.exp(-log_sum_exp), of_label, of_soft], self._real)
-        whole = {
-            "hidden": self._hidden[self._kept[counted]],
-            "labels": self._labels[counted],
-            "by_row": np.ascontiguousarray(by_row[:, counted]),
+    def _members(self) -> frozenset[str]:
+        """Those of the state that the wanted results need."""
+        is_soft = self._rows.probabilities is not None or self._rows.objective.options.smoothing
+        is_needed = {
+            "argmax": "argmax" in self._results,
+            "sum_exp_logit": "entropy" in self._results,
+            "sum_soft": is_soft,
+            "sum_soft_logit": is_soft,
+            "sum_exp_row": self._wide,
+            "sum_soft_row": self._wide and is_soft,
+            "target_slope": self._wide and self._transform.angular_margin,
         }
-        shared = self._shared | {name: Shared(array) for name, array in whole.items()}
+        return frozenset(["max", "sum_exp", "target_logit", *filter(is_needed.__getitem__, is_needed)])
+
+    def _panel(self) -> int:
+        return SavedProducts.panel_for(self._backend, self._classes)
+
+    def _cuts(self) -> Cuts:
+        head = self._inputs["linear_weight"]
+        return Cuts.of_products(self._backend, len(self._rows), self._classes, self._width, self._saved, head)
+
+    def _first_pass(self) -> Stages:
+        has_classes = len(self._inputs["linear_weight"]) > 0
+        if has_classes:
+            yield from self._walk(self._fold, self._cuts(), 4 * self._rows.real.itemsize * self._width)
+        for result in self._wide.values():
+            result[self._rows.is_ignored if has_classes else ...] = 0
+
+    def _reads(self, rows: slice, classes: range) -> dict[str, Array]:
+        reads = cut(self._by_row, rows) | {"hidden": self._hidden[self._rows.places(rows)]}
+        if self._rows.probabilities is not None:
+            reads["probabilities"] = self._rows.probabilities[rows, classes.start : classes.stop]
+        return reads
+
+    def _writes(self, rows: slice) -> dict[str, Array]:
+        places, shape = self._rows.places(rows), (rows.stop - rows.start, self._width)
+        return self._state[rows].arrays() | {
+            name: result[places] if isinstance(places, slice) else np.empty(shape, result.dtype)
+            for name, result in self._wide.items()
+        }
+
+    def _collect(self, rows: slice, written: Arrays) -> None:
+        if not isinstance(places := self._rows.places(rows), slice):
+            for name, result in self._wide.items():
+                result[places] = written[name]
+
+    def _second_pass(self, factors: Array) -> Stages:
         grads = {alias: self._results[name] for name, alias in _HEAD_GRADIENTS.items() if name in self._results}
+        if "grad_target" in self._results:
+            grad = self._results["grad_target"].reshape(-1, self._part.classes)
+            if not self._part.is_whole:
+                grad[...] = 0
+            grads["grad_probabilities"] = grad[:, self._part.columns]
+        yield self._head_gradient(grads, {"factors": factors, "labels": self._by_row["labels"]})
+
+    def _head_gradient(self, grads: Mapping[str, Any], by_row: Arrays) -> Stage:
+        """Of the Head whose arrays are the shared ones and these."""
+        rows, probabilities = self._rows.counted, self._rows.probabilities
+        whole = cut(by_row, slice(rows)) | {"hidden": self._hidden[self._rows.places(slice(0, rows))]}
+        shared = self._shared | {name: Shared(array) for name, array in whole.items()}
         sums = {name: grad.open() for name, grad in grads.items() if isinstance(grad, DenseSum)}
-        rows = len(whole["labels"])
-        parts = Spans(self._backend, self._classes, 4 * max(rows, 16) * self._width)
+        spans = Spans(self._backend, self._classes, 4 * max(rows, 16) * self._width, saved=self._saved)
 
         def launch(index: int) -> Launch:
-            classes = slice(parts[index].start, parts[index].stop)
-            reads = {} if self._probabilities is None else {"probabilities": self._probabilities[:, classes]}
-            writes = {name: grad[classes] for name, grad in grads.items() if name not in sums}
-            if "grad_target" in self._results:
-                writes["grad_probabilities"] = self._results["grad_target"].reshape(-1, self._classes)[:, classes]
-            in_place = {name: Shared(array[classes]) for name, array in sums.items()}
-            span = Span(parts[index], self._transform, self._options.smoothing, adds=bool(sums))
-            return Launch(head_gradient, span, reads, writes, shared | in_place, rows, joins=False)
+            part, span = slice(spans[index].start, spans[index].stop), Span(spans[index], self._saved)
+            reads = {} if probabilities is None else {"probabilities": probabilities[:, part]}
+            writes = {
+                name: grad[:, part] if name == "grad_probabilities" else grad[part]
+                for name, grad in grads.items()
+                if name not in sums
+            }
+            in_place = {name: Shared(array[part]) for name, array in sums.items()}
+            options = SecondPass(self._rows.objective, self._transform, span, adds=bool(sums))
+            return Launch(head_gradient, options, reads, writes, shared | in_place, rows, joins=False)
 
-        return Stage(len(parts), slice_cost(rows, parts.longest, self._width), launch)
+        return Stage(len(spans), slice_cost(rows, spans.longest, self._width), launch)

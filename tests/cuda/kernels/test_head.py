@@ -1,4 +1,4 @@
-"""What a tiled head is made of: matrix products, and the softmax over a tile of classes."""
+"""What a tiled head is made of: products, and the softmax and the selection over a tile of classes."""
 
 import itertools
 
@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
+from support.heads import stable_top_k
 from support.launches import call, poisoned
 from support.oracle import FLOATS, assert_close, normal
 
@@ -120,3 +121,35 @@ def test_a_narrower_result_cannot_lie_over_the_logits(backend):
     logits, others = backend.xp.empty((2, 8), "float32"), dict.fromkeys(["labels", "shift", "factor", "target_weight"])
     with pytest.raises(ValueError, match="cannot lie over logits"):
         backend.softmax_gradient(0, logits=logits, out=logits.view("bfloat16"), **others)
+
+
+@pytest.mark.parametrize("real", ["float32", "float64"])
+@pytest.mark.parametrize("stored", FLOATS)
+@pytest.mark.parametrize(("width", "skew"), [(1, 0), (64, 0), (64, 1), (300, 0)])
+def test_products_with_picked_rows(backend, rng, width, skew, stored, real):
+    source, rows, vectors = normal(rng, (9, width), stored), rng.integers(9, size=(3, 5)), normal(rng, (3, width), real)
+    results = {"out": poisoned(rows.shape, real), "squares": poisoned(rows.shape, real)}
+    after = call(backend, "gather_dot", source=source, rows=rows, vectors=vectors, skew=skew, **results)
+    picked = source.astype("float64")[rows]
+    assert_close(after.out, np.einsum("ijk,ik->ij", picked, vectors))
+    assert_close(after.squares, (picked**2).sum(axis=2))
+
+
+@pytest.mark.parametrize("real", ["float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "k", "skew"), [((5, 200), 3, 0), ((5, 200), 60, 1), ((2, 9000), 20, 0), ((1, 2501), 600, 0)]
+)
+def test_a_shortlist_keeps_the_largest_over_tiles(backend, rng, shape, k, skew, real):
+    rows, capacity = shape[0], -(-2 * k // 64) * 64
+    tiles = [rng.integers(-40, 40, shape).astype(real), normal(rng, shape, real, scale=12)]
+    tiles[0][:, :3] = nan, inf, -inf
+    exclusions = [np.sort(rng.integers(2 * shape[1], size=40 * row)) for row in range(rows)]
+    lists = {"scores": poisoned((rows, capacity), real), "classes": np.full((rows, capacity), -9)}
+    lists |= {"counts": np.zeros(rows, int), "floors": poisoned(rows, real)}
+    given = {"excluded": np.concatenate(exclusions), "ends": np.cumsum(list(map(len, exclusions))), "skew": skew}
+    for number, tile in enumerate(tiles):
+        after = call(backend, "keep_largest", number * shape[1], k, logits=tile, is_last=number == 1, **lists, **given)
+        lists = {name: getattr(after, name) for name in lists}
+    classes = np.sort(stable_top_k(np.hstack(tiles), k, exclusions)[1])
+    assert_array_equal(after.classes[:, :k], classes)
+    assert_array_equal(after.scores[:, :k], np.take_along_axis(np.hstack(tiles), classes, axis=1))

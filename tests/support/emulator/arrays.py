@@ -14,6 +14,7 @@ from . import device
 _FUNCTIONS = [
     "arange(start, stop=None, step=1, dtype=None)",
     "argmax(a, axis=None)",
+    "argsort(a, axis=-1, kind=None)",
     "ascontiguousarray(a, dtype=None)",
     "clip(a, a_min, a_max)",
     "concatenate(tup)",
@@ -22,14 +23,14 @@ _FUNCTIONS = [
     "flatnonzero(a)",
     "full(shape, fill_value, dtype=None)",
     "isnan(x)",
-    "lexsort(keys)",
+    "log(x)",
     "matmul(x1, x2, /)",
     "maximum(x1, x2, /)",
     "moveaxis(a, source, destination)",
-    "partition(a, kth, axis=-1)",
     "put_along_axis(arr, indices, values, axis)",
     "searchsorted(a, v)",
     "stack(tup)",
+    "sqrt(x)",
     "take_along_axis(a, indices, axis)",
     "tanh(x)",
     "where(condition, x, y)",
@@ -43,6 +44,7 @@ _METHODS = [
     "reshape(self, *shape)",
     "sum(self, axis=None, dtype=None, *, keepdims=False)",
     "swapaxes(self, axis1, axis2)",
+    "take(self, indices, axis=None)",
     "transpose(self, *axes)",
     "view(self, dtype=None)",
 ]
@@ -54,7 +56,7 @@ _METHODS += ["__getitem__(self, slices)", "__setitem__(self, slices, value)"]
 
 # CuPy moves and converts bfloat16, but has loops for it in only some functions, and widens it in others.
 MOVE_ELEMENTS = {"ascontiguousarray", "astype", "copy", "moveaxis", "reshape", "swapaxes", "transpose", "view"}
-MOVE_ELEMENTS |= {"__getitem__", "__setitem__", "put_along_axis", "take_along_axis"}
+MOVE_ELEMENTS |= {"__getitem__", "__setitem__", "put_along_axis", "take", "take_along_axis"}
 TAKE_BFLOAT16 = MOVE_ELEMENTS | {"isnan"}
 
 

@@ -134,6 +134,7 @@ Value __shfl_xor_sync(unsigned lanes, Value value, int distance) {
 
 inline uint4 __ldcs(const uint4* source) { return *source; }
 inline void __stcs(uint4* target, uint4 value) { *target = value; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline float __fmul_rn(float a, float b) { return emulator::unfused(a * b); }
 inline double __dmul_rn(double a, double b) { return emulator::unfused(a * b); }
 inline float __uint_as_float(unsigned bits) { return emulator::bits_as<float>(bits); }

@@ -264,6 +264,12 @@ def some(code: _Code, mask: Lanes) -> Any:
     return code.call(f"llvm.vector.reduce.or.v{WIDTH}i1", code.result_type, [mask])
 
 
+@_primitive(lambda mask: types.int64)
+def mask_bits(code: _Code, mask: Lanes) -> Any:
+    """Bit n tells whether lane n is true."""
+    return code.builder.zext(code.builder.bitcast(mask, ir.IntType(WIDTH)), code.result_type)
+
+
 @intrinsic(prefer_literal=True)
 def swap(typing: Any, value: Lanes, distance: Any) -> Any:
     """Exchange lanes that are a constant power of two apart: one step of a butterfly reduction."""
