@@ -1,5 +1,6 @@
 """The client in its blocking and non-blocking forms, and `connect`."""
 
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
@@ -27,6 +28,8 @@ from ._transports.base import Request, Transport
 from ._transports.grpc.credentials import TLS
 from ._transports.grpc.transport import GrpcTransport
 from ._transports.in_process import InProcessTransport
+from ._transports.sharded.shards import PREFIX, listed_shards
+from ._transports.sharded.transport import ShardedTransport
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -35,6 +38,7 @@ Result = TypeVar("Result")
 def connect(
     address: str | Sequence[str] | None = None,
     *,
+    shards: str | Sequence[str] | None = None,
     run: str = "",
     timeout: float = 300.0,
     patience: float | None = None,
@@ -47,7 +51,8 @@ def connect(
 
     At "inprocess" it has an engine of its own in this process, with no server.
     Calls are spread over the replicas of a list, or of a name with several addresses.
-    Without an address it uses LOSSD_ADDRESS, or else starts a private server, which ends with the client.
+    `shards` lists servers that each hold a share of every parameter, in the order of their indices.
+    With neither, it uses LOSSD_ADDRESS or LOSSD_SHARDS, or else starts a private server, which ends with the client.
 
     `run` scopes the names of resident parameters and checkpoints, so that jobs can share a server.
     A private server keeps those in `state_dir`: by default "lossd-checkpoints" in the working directory.
@@ -60,17 +65,25 @@ def connect(
     """
     timeout, patience = checked_seconds(timeout), None if patience is None else checked_seconds(patience, "patience")
     run = checked_name("run", run)
-    if address is None:
-        address = variable("LOSSD_ADDRESS")
-    if address is None:
+    if address is None and shards is None:
+        address, shards = variable("LOSSD_ADDRESS"), variable("LOSSD_SHARDS")
+    if address is not None and shards is not None:
+        raise InvalidArgument("give an address or shards, and set LOSSD_ADDRESS or LOSSD_SHARDS, but not both.")
+    if isinstance(address, str) and address.strip().lower().startswith(PREFIX):
+        shards, address = address.strip()[len(PREFIX) :], None
+    if address is None and shards is None:
         return Client(GrpcTransport.to_private(PrivateServer(state_dir=state_dir)), run=run, timeout=timeout)
     if isinstance(address, str) and address.strip().lower() == InProcessTransport.address:
         return Client(InProcessTransport(chosen_state_dir(state_dir)), run=run, timeout=timeout)
     if state_dir is not None:
         raise InvalidArgument(
-            f"state_dir is for a private server. The one at {quoted(address)} has its own --state-dir."
+            f"state_dir is for a private server. The one at {quoted(address or shards)} has its own --state-dir."
         )
-    return Client(GrpcTransport.to_address(address, patience, tls, token, token_file), run=run, timeout=timeout)
+    to = functools.partial(GrpcTransport.to_address, patience=patience, tls=tls, token=token, token_file=token_file)
+    if shards is None:
+        return Client(to(address), run=run, timeout=timeout)
+    transports = [to(each, shard=shard) for shard, each in listed_shards(shards).items()]
+    return Client(ShardedTransport(transports) if transports[1:] else transports[0], run=run, timeout=timeout)
 
 
 class Client(

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,16 @@ from ._handles import Handle
 from ._transports.base import Request
 
 _PLAIN = frozenset([bool, int, float, str])
+
+
+class Resident(NamedTuple):
+    """What a header says of a parameter."""
+
+    run: str
+    name: str
+    epoch: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 def plain_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +74,7 @@ def _bad_names(*given: object) -> InvalidArgument:
 def call_request(
     method: pb.Method,
     op: str,
-    inputs: Mapping[str, Array | Handle | Spec],
+    inputs: Mapping[str, Array | Handle | Resident | Spec],
     attributes: Mapping[str, Any],
     wanted: tuple[str, ...],
 ) -> Request:
@@ -75,7 +85,7 @@ def call_request(
             specs.append((name, each.shape, each.dtype, None))
             arrays.append(each)
         else:
-            place = (each.run, each.name, each.epoch) if isinstance(each, Handle) else ()
+            place = () if isinstance(each, Spec) else (each.run, each.name, each.epoch)
             specs.append((name, each.shape, each.dtype, place))
     try:
         return Request(_encode(method, op, tuple(specs), wanted, **plain_attributes(attributes)), arrays)
@@ -86,7 +96,8 @@ def call_request(
 
 def with_tickets(request: Request, tickets: Iterable[pb.Ticket]) -> Request:
     """Protobuf merges messages that are concatenated."""
-    return Request(request.header + pb.CallHeader(tickets=tickets).SerializeToString(), request.arrays, trains=True)
+    encoded = pb.CallHeader(tickets=tickets).SerializeToString()
+    return Request(request.header + encoded, request.arrays, encoded)
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

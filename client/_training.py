@@ -215,7 +215,8 @@ class TrainingCalls:
         try:
             yield tickets
         except BaseException as error:
-            if not isinstance(error, _REFUSALS) and not (is_whole and _gave_up_waiting(error)):
+            is_refused = isinstance(error, _REFUSALS) or (is_whole and _gave_up_waiting(error))
+            if not is_refused or (isinstance(error, LossdError) and error.is_partial):
                 for handle in handles:
                     handle.is_in_doubt = True
             raise

@@ -13,6 +13,17 @@ from .tensors import Array
 MODES = "sum", "mean", "max"
 
 
+def check_sizes(bags: Sequence[int], ids: Sequence[int], has_offsets: Sequence[int], batch_size: int | None) -> None:
+    """Of each feature's numbers of bags and of ids."""
+    for number, (count, length, has) in enumerate(zip(bags, ids, has_offsets, strict=True)):
+        if not (0 <= count < 2**32 and 0 <= length < 2**32):
+            raise InvalidArgument(f"sizes[{number}] is {[count, length]}, but both must be from 0 to 2^32 - 1.")
+        if batch_size not in (None, count):
+            raise InvalidArgument(f"feature {number} has {count} bags, but the batch size is {batch_size}.")
+        if not has and (length % count if count else length):
+            raise InvalidArgument(f"feature {number} has no offsets, but {length} ids make no {count} equal bags.")
+
+
 class Spans:
     """Where each feature's ids and offsets start. A feature without offsets has bags of one size."""
 
@@ -38,6 +49,14 @@ class Spans:
         """A feature's own: a vector if it has offsets, and else a row for each bag."""
         bags, own = self.bags[feature], ids[self.ids_of(feature)]
         return own if self.has_offsets[feature] else own.reshape(bags, len(own) // max(1, bags))
+
+    def check_lengths(self, ids: int, offsets: int, flat_size: int | None, pooled_size: int) -> None:
+        """Of a call's inputs, and of its output if that is flat."""
+        for name, length, needed in ("input", ids, self.all_ids), ("offsets", offsets, self.all_offsets):
+            if length < needed:
+                raise InvalidArgument(f"{name} has {length} elements, but the features' sizes need {needed}.")
+        if flat_size is not None and flat_size < pooled_size:
+            raise InvalidArgument(f"flat_size is {flat_size}, but the features' sizes need {pooled_size}.")
 
     def explain(self, ids: Array, offsets: Array, prefix: str = "") -> NoReturn:
         """Why it does not `admit` them."""

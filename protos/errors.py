@@ -16,6 +16,9 @@ class LossdError(Exception):
     request_id: str | None = None
     """Finds the call in the server's log. None if the call did not get that far."""
 
+    is_partial = False
+    """Whether other shards may have carried out the call that this one failed."""
+
     def identified(self, request_id: str | None) -> Self:
         """With the id, which a traceback then shows as its innermost frame."""
         if request_id:
@@ -109,3 +112,8 @@ def quoted(value: object) -> str:
     """A caller's value as one short line of ASCII, fit for a message or a log."""
     text = ascii(value[: _LONGEST_QUOTE + 1] if isinstance(value, str | tuple) else value)
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+
+
+def parameter_label(run: str, name: str) -> str:
+    """What messages call a parameter."""
+    return f"the parameter {quoted(name)}" + (f" of the run {quoted(run)}" if run else "")

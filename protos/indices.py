@@ -33,3 +33,27 @@ def check_offsets(offsets: Array, length: int, name: str = "offsets", of: str = 
         raise InvalidArgument(f"{later} and {earlier}, but offsets must not decrease.")
     if len(offsets) and offsets.item(-1) > length:
         raise InvalidArgument(f"{element(name, offsets, len(offsets) - 1)}, but {of} has only {length} indices.")
+
+
+def check_rows(name: str, ids: Array, rows: int, owner: str) -> None:
+    """Of the ids by which a caller reads or writes a parameter."""
+    if not are_below(ids, rows):
+        wrong = element(name, ids, int(np.argmax((ids < 0) | (ids >= rows))))
+        raise InvalidArgument(f"{wrong}, but {owner} has {rows} rows.")
+
+
+def check_distinct(name: str, ids: Array) -> None:
+    flat = ids.reshape(-1)
+    order = np.argsort(flat, kind="stable")
+    ordered = flat[order]
+    if len(repeats := order[1:][ordered[1:] == ordered[:-1]]):
+        second = repeats.min()
+        first = np.argmax(flat == flat[second])
+        raise InvalidArgument(
+            f"{_at(name, ids, first)} and {_at(name, ids, second)} are both {flat[second]}, but a call can write a row "
+            "only once."
+        )
+
+
+def _at(name: str, ids: Array, position: np.integer) -> str:
+    return f"{name}[{', '.join(map(str, np.unravel_index(position, ids.shape)))}]" if ids.ndim else name

@@ -273,7 +273,7 @@ class CrossEntropyResponse(_message.Message):
     def __init__(self, loss: _Optional[_Union[Tensor, _Mapping]] = ..., grad: _Optional[_Union[Tensor, _Mapping]] = ..., total_weight: _Optional[_Union[Tensor, _Mapping]] = ..., lse: _Optional[_Union[Tensor, _Mapping]] = ..., argmax: _Optional[_Union[Tensor, _Mapping]] = ..., entropy: _Optional[_Union[Tensor, _Mapping]] = ..., grad_target: _Optional[_Union[Tensor, _Mapping]] = ..., grad_linear_weight: _Optional[_Union[Tensor, _Mapping]] = ..., grad_linear_bias: _Optional[_Union[Tensor, _Mapping]] = ..., normalizer: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
 
 class InferShapeRequest(_message.Message):
-    __slots__ = ("op", "inputs", "attributes", "outputs")
+    __slots__ = ("op", "inputs", "attributes", "outputs", "call")
     class AttributesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -285,11 +285,13 @@ class InferShapeRequest(_message.Message):
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     ATTRIBUTES_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     op: str
     inputs: _containers.RepeatedCompositeFieldContainer[TensorSpec]
     attributes: _containers.MessageMap[str, Attribute]
     outputs: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ...) -> None: ...
+    call: CallHeader
+    def __init__(self, op: _Optional[str] = ..., inputs: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., attributes: _Optional[_Mapping[str, Attribute]] = ..., outputs: _Optional[_Iterable[str]] = ..., call: _Optional[_Union[CallHeader, _Mapping]] = ...) -> None: ...
 
 class InferShapeResponse(_message.Message):
     __slots__ = ("outputs",)

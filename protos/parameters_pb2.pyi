@@ -27,7 +27,7 @@ PART_UNSPECIFIED: Part
 PART_OPTIMIZER_STATE: Part
 
 class ParameterInfo(_message.Message):
-    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage", "state_names", "is_from_file", "rejoins")
+    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage", "state_names", "is_from_file", "rejoins", "vote")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class ParameterInfo(_message.Message):
     STATE_NAMES_FIELD_NUMBER: _ClassVar[int]
     IS_FROM_FILE_FIELD_NUMBER: _ClassVar[int]
     REJOINS_FIELD_NUMBER: _ClassVar[int]
+    VOTE_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
     dtype: _lossd_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -54,7 +55,8 @@ class ParameterInfo(_message.Message):
     state_names: _containers.RepeatedScalarFieldContainer[str]
     is_from_file: bool
     rejoins: int
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ...) -> None: ...
+    vote: int
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ..., vote: _Optional[int] = ...) -> None: ...
 
 class Distribution(_message.Message):
     __slots__ = ("kind", "center", "spread", "seed")
@@ -115,16 +117,18 @@ class GetResponse(_message.Message):
     def __init__(self, info: _Optional[_Union[ParameterInfo, _Mapping]] = ..., data: _Optional[bytes] = ..., tensors: _Optional[_Iterable[_Union[_lossd_pb2.TensorSpec, _Mapping]]] = ...) -> None: ...
 
 class Writer(_message.Message):
-    __slots__ = ("parameter", "call", "rank", "world_size")
+    __slots__ = ("parameter", "call", "rank", "world_size", "change")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
     call: int
     rank: int
     world_size: int
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., call: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ...) -> None: ...
+    change: int
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., call: _Optional[int] = ..., rank: _Optional[int] = ..., world_size: _Optional[int] = ..., change: _Optional[int] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
     __slots__ = ("writer", "id", "part", "tensors", "distribution", "algorithm", "steps", "data")
@@ -327,10 +331,38 @@ class StepRequest(_message.Message):
     def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., rules: _Optional[_Iterable[_Union[Rule, _Mapping]]] = ..., patience: _Optional[float] = ...) -> None: ...
 
 class StepResponse(_message.Message):
+    __slots__ = ("parameters", "vote")
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    VOTE_FIELD_NUMBER: _ClassVar[int]
+    parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
+    vote: int
+    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ..., vote: _Optional[int] = ...) -> None: ...
+
+class CommitRequest(_message.Message):
+    __slots__ = ("id", "parameter")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    parameter: _lossd_pb2.ParameterName
+    def __init__(self, id: _Optional[int] = ..., parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ...) -> None: ...
+
+class CommitResponse(_message.Message):
     __slots__ = ("parameters",)
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ...) -> None: ...
+
+class AwaitHeldRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
+
+class AwaitHeldResponse(_message.Message):
+    __slots__ = ("is_held",)
+    IS_HELD_FIELD_NUMBER: _ClassVar[int]
+    is_held: bool
+    def __init__(self, is_held: _Optional[bool] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
     __slots__ = ("tickets", "id")
@@ -341,12 +373,14 @@ class SettleRequest(_message.Message):
     def __init__(self, tickets: _Optional[_Iterable[_Union[_lossd_pb2.Ticket, _Mapping]]] = ..., id: _Optional[int] = ...) -> None: ...
 
 class SettleResponse(_message.Message):
-    __slots__ = ("parameters", "is_under_way")
+    __slots__ = ("parameters", "is_under_way", "vote")
     PARAMETERS_FIELD_NUMBER: _ClassVar[int]
     IS_UNDER_WAY_FIELD_NUMBER: _ClassVar[int]
+    VOTE_FIELD_NUMBER: _ClassVar[int]
     parameters: _containers.RepeatedCompositeFieldContainer[ParameterInfo]
     is_under_way: bool
-    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ..., is_under_way: _Optional[bool] = ...) -> None: ...
+    vote: int
+    def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ..., is_under_way: _Optional[bool] = ..., vote: _Optional[int] = ...) -> None: ...
 
 class HeartbeatRequest(_message.Message):
     __slots__ = ("client", "leaving")

@@ -90,6 +90,16 @@ class ParameterServiceStub:
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.StepRequest.SerializeToString,
                 response_deserializer=lossd_dot_protos_dot_parameters__pb2.StepResponse.FromString,
                 _registered_method=True)
+        self.Commit = channel.unary_unary(
+                '/lossd.v1.ParameterService/Commit',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.CommitRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.CommitResponse.FromString,
+                _registered_method=True)
+        self.AwaitHeld = channel.unary_unary(
+                '/lossd.v1.ParameterService/AwaitHeld',
+                request_serializer=lossd_dot_protos_dot_parameters__pb2.AwaitHeldRequest.SerializeToString,
+                response_deserializer=lossd_dot_protos_dot_parameters__pb2.AwaitHeldResponse.FromString,
+                _registered_method=True)
         self.Join = channel.unary_unary(
                 '/lossd.v1.ParameterService/Join',
                 request_serializer=lossd_dot_protos_dot_parameters__pb2.JoinRequest.SerializeToString,
@@ -228,6 +238,20 @@ class ParameterServiceServicer:
 
     def Step(self, request, context):
         """Waits for every rank, updates all of the parameters or none, and starts their next round.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Commit(self, request, context):
+        """Makes a shard take a step that all shards have prepared, or make a change that they all hold.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AwaitHeld(self, request, context):
+        """Waits a moment until a shard holds a Put, Write or Resize and so has done all that can fail.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -374,6 +398,16 @@ def add_ParameterServiceServicer_to_server(servicer, server):
                     servicer.Step,
                     request_deserializer=lossd_dot_protos_dot_parameters__pb2.StepRequest.FromString,
                     response_serializer=lossd_dot_protos_dot_parameters__pb2.StepResponse.SerializeToString,
+            ),
+            'Commit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Commit,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.CommitRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.CommitResponse.SerializeToString,
+            ),
+            'AwaitHeld': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitHeld,
+                    request_deserializer=lossd_dot_protos_dot_parameters__pb2.AwaitHeldRequest.FromString,
+                    response_serializer=lossd_dot_protos_dot_parameters__pb2.AwaitHeldResponse.SerializeToString,
             ),
             'Join': grpc.unary_unary_rpc_method_handler(
                     servicer.Join,
@@ -734,6 +768,60 @@ class ParameterService:
             '/lossd.v1.ParameterService/Step',
             lossd_dot_protos_dot_parameters__pb2.StepRequest.SerializeToString,
             lossd_dot_protos_dot_parameters__pb2.StepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Commit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/Commit',
+            lossd_dot_protos_dot_parameters__pb2.CommitRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.CommitResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitHeld(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/lossd.v1.ParameterService/AwaitHeld',
+            lossd_dot_protos_dot_parameters__pb2.AwaitHeldRequest.SerializeToString,
+            lossd_dot_protos_dot_parameters__pb2.AwaitHeldResponse.FromString,
             options,
             channel_credentials,
             insecure,

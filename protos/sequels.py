@@ -1,13 +1,20 @@
-"""The calls of a round that may travel with a Backward, as its sequel."""
+"""The unary calls that may travel on a stream: with a Backward as its sequel, or alone."""
 
 from google.protobuf.message import Message
 
+from . import lossd_pb2 as pb
 from . import parameters_pb2 as messages
 
 SEQUELS: dict[str, tuple[type[Message], type[Message]]] = {
     "Sync": (messages.SyncRequest, messages.SyncResponse),
     "Scale": (messages.ScaleRequest, messages.ScaleResponse),
     "Step": (messages.StepRequest, messages.StepResponse),
+}
+ALONE = SEQUELS | {
+    "Commit": (messages.CommitRequest, messages.CommitResponse),
+    "AwaitHeld": (messages.AwaitHeldRequest, messages.AwaitHeldResponse),
+    "List": (messages.ListRequest, messages.ListResponse),
+    "InferShape": (pb.InferShapeRequest, pb.InferShapeResponse),
 }
 
 _LEAST_PATIENCE = 1e-6  # since 0 is no limit

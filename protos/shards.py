@@ -64,7 +64,7 @@ class Shard(NamedTuple):
         return ids // self.count
 
     def whole_ids(self, local_ids: Ids) -> Ids:
-        return local_ids * self.count + self.index
+        return local_ids * self.count + self.index  # type: ignore[no-any-return]
 
 
 WHOLE = Shard(0, 1)  # a server that is on its own

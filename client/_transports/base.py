@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -18,6 +19,8 @@ from lossd.protos.tensors import Array, Slot, Spec, dtype_of
 
 Progress: TypeAlias = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
 Upload: TypeAlias = messages.PutRequest | messages.WriteRequest  # the first message of one
+Deliver: TypeAlias = Callable[[Any], None]  # gets a call's result or its exception, once and on any thread
+Cancel: TypeAlias = Callable[[], None]
 
 
 class Distance(enum.Enum):
@@ -33,7 +36,18 @@ class Request(NamedTuple):
 
     header: bytes  # a CallHeader
     arrays: list[Array]  # the inputs that it sends, in any strides and byte order
-    trains: bool = False  # whether the header has tickets
+    tickets: bytes = b""  # with which the header ends
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.tickets)
+
+
+class Ask(NamedTuple):
+    """A call of a unary method."""
+
+    method: str
+    request: Message
 
 
 class Download(NamedTuple):
@@ -94,6 +108,15 @@ class Transport(abc.ABC):
         self.compute(first, timeout)
         return self.ask(method, request, max(0, ends - time.monotonic()))
 
+    def start(self, first: Request | None, then: Ask | None, timeout: float, deliver: Deliver) -> Cancel:
+        """`compute`, `ask` or `compute_and_ask` without waiting. The arrays are read until the outcome is delivered."""
+        if first and then:
+            return on_a_thread(lambda: self.compute_and_ask(first, *then, timeout), deliver)
+        if first:
+            return on_a_thread(lambda: self.compute(first, timeout), deliver)
+        assert then
+        return on_a_thread(lambda: self.ask(*then, timeout), deliver)
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """For a result that the client computes."""
         return np.empty(shape, dtype)
@@ -101,6 +124,20 @@ class Transport(abc.ABC):
     def empty_input(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """For an input that no op writes over. It lies where `compute` need not copy it, if there is such a place."""
         return self.empty(shape, dtype)
+
+
+def on_a_thread(call: Callable[[], object], deliver: Deliver) -> Cancel:
+    """It cannot be cancelled."""
+
+    def run() -> None:
+        try:
+            outcome = call()
+        except BaseException as error:
+            outcome = error
+        deliver(outcome)
+
+    threading.Thread(target=run, name="lossd-call", daemon=True).start()
+    return lambda: None
 
 
 def chunks_with_progress(arrays: Sequence[Array], progress: Progress) -> Iterator[Array]:

@@ -152,6 +152,7 @@ async def running(
 
         _log.info("draining for up to %g seconds", settings.drain_seconds)
         await status.report(ready=False)
+        await engine.parameters.before_drain()
         await server.stop(settings.drain_seconds)
         if device_failures:
             raise device_failures[0]

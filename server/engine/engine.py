@@ -115,6 +115,9 @@ def _as_kernels_read_it(array: Array) -> Array:
 
 
 async def _infer_shape(request: pb.InferShapeRequest) -> pb.InferShapeResponse:
+    if request.HasField("call"):
+        specs, names, _ = check(request.call).results
+        return pb.InferShapeResponse(outputs=encode_specs({names[name]: spec for name, spec in specs.items()}))
     header = pb.CallHeader(
         method=pb.METHOD_FORWARD,
         op=request.op,

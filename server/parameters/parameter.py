@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2
-from lossd.protos.errors import Conflict, InvalidArgument, quoted
+from lossd.protos.errors import Conflict, InvalidArgument, parameter_label
 from lossd.protos.tensors import Array, Spec, dtype_code
 from lossd.server.kernels import DeviceArray
 
@@ -32,7 +32,7 @@ class Name(NamedTuple):
         return cls(message.run, message.name)
 
     def __str__(self) -> str:
-        return f"the parameter {quoted(self.name)}" + (f" of the run {quoted(self.run)}" if self.run else "")
+        return parameter_label(self.run, self.name)
 
 
 @dataclass(slots=True)
@@ -48,6 +48,10 @@ class Round:
     )  # those of `collectives.py` that this parameter leads
     scalings: int = 0  # of the gradient, each of which outdates its norm
     scalings_before: dict[tuple[int, int], int] = field(default_factory=dict)  # each Scale, by rank and sequence
+    ballots: dict[int, int] = field(default_factory=dict)  # on a shard, the sequence number of each rank's last Step
+    prepared: Any = None  # the `PreparedStep` of `votes.py`
+    attempts: int = 0  # at the step, that were prepared and then given up
+    vote: int = 0  # of the step that was committed
     is_synced: bool = False
     is_void: bool = False
 
@@ -161,10 +165,11 @@ class Parameter:
             state_names=self.state,
             is_from_file=self.is_from_file,
             rejoins=self.joins.rejoins,
+            vote=self.last_round.vote,
         )
 
     def description(self) -> parameters_pb2.ParameterInfo:
-        """As `describe`, but the next call changes it. A step mostly changes two fields, and making one takes long."""
+        """As `describe`, but the next call changes it. A step mostly changes little, and making one takes long."""
         facts: tuple[Hashable, ...] = (
             self.whole_shape,
             self.epoch,
@@ -177,7 +182,7 @@ class Parameter:
         if not self._described or self._described[0] != facts:
             self._described = facts, self.describe()
         info = self._described[1]
-        info.round, info.steps = self.round.number, self.steps
+        info.round, info.steps, info.vote = self.round.number, self.steps, self.last_round.vote
         return info
 
     def has_applied(self, ticket: pb.Ticket) -> bool:

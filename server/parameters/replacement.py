@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import logging
 from collections.abc import Sequence
 
@@ -20,6 +21,7 @@ class Source(abc.ABC):
     """Where new parameters come from."""
 
     id: int  # of the call, or 0
+    is_held = False  # until a Commit of its id
     names: Sequence[Name]
     nbytes: int  # that they take from the budget
     label: str  # what messages call them
@@ -42,30 +44,35 @@ async def replace(store: Store, source: Source) -> list[Parameter]:
         await lock_current(lambda: store.named(source.names), locks)
     with Reservation(store.budget) as memory:
         if source.nbytes > store.budget.room and store.named(source.names):
-            return await _in_place(store, source, memory)
-        memory.grow_to(source.nbytes, source.label)
-        parameters = await source.build()
-        if not await source.may_replace():
-            return []
-        with store.commits.committing(source.id, parameters):
-            store.add(parameters, memory)
-        return parameters
+            _reserve_the_rest(store, source, memory)
+            await source.secure()
+            finish = functools.partial(_in_place, store, source, memory)
+        else:
+            memory.grow_to(source.nbytes, source.label)
+            finish = functools.partial(_add, store, source, memory, await source.build())
+        return await store.commits.when_committed(source.id if source.is_held else 0, source.id, finish)
+
+
+async def _add(store: Store, source: Source, memory: Reservation, parameters: list[Parameter]) -> list[Parameter]:
+    if not await source.may_replace():
+        return []
+    with store.commits.committing(source.id, parameters):
+        store.add(parameters, memory)
+    return parameters
+
+
+def _reserve_the_rest(store: Store, source: Source, memory: Reservation) -> None:
+    freed = sum(each.memory.nbytes for each in store.named(source.names))
+    memory.grow_to(source.nbytes - freed, f"{source.label}, beyond what it replaces,")
 
 
 async def _in_place(store: Store, source: Source, memory: Reservation) -> list[Parameter]:
     """The old ones keep their names and stay locked until the new ones are whole, so calls wait for those."""
-
-    def reserve_the_rest() -> None:
-        freed = sum(each.memory.nbytes for each in store.named(source.names))
-        memory.grow_to(source.nbytes - freed, f"{source.label}, beyond what it replaces,")
-
-    reserve_the_rest()
-    await source.secure()
     with contextlib.ExitStack() as locks:
         old = await lock_current(lambda: store.named(source.names), locks, exclusive=True, snapshots=True)
         if not await source.may_replace():
             return []
-        reserve_the_rest()
+        _reserve_the_rest(store, source, memory)
         new: list[Parameter] = []
         with store.commits.committing(source.id, new):
             for parameter in old:

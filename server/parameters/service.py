@@ -52,6 +52,8 @@ class ParameterService:
             "Sync": self._rounds.sync,
             "Scale": self._rounds.scale,
             "Step": self._step,
+            "Commit": self._commit,
+            "AwaitHeld": self._await_held,
             "Join": self._rounds.join,
             "Rejoin": self._rounds.rejoin,
             "Settle": self._settle,
@@ -73,6 +75,10 @@ class ParameterService:
             self._is_named = True
             self._held.callback(restarts.claim_for_name(self._folder, self._store.shard).close)
             await restarts.restore(self._store, self._folder, self._claims)
+
+    async def before_drain(self) -> None:
+        """While the server still takes new calls."""
+        await self._rounds.stop_voting()
 
     async def save_before_stop(self, patience: float) -> None:
         await self._rounds.finish()
@@ -128,6 +134,15 @@ class ParameterService:
         for ticket in request.tickets[:1]:  # its first heartbeat may be on its way still
             self._heartbeats.hear(ticket.client)
         return await self._rounds.step(request)
+
+    async def _commit(self, request: messages.CommitRequest) -> messages.CommitResponse:
+        if request.HasField("parameter"):
+            return await self._rounds.commit(request)
+        self._store.commits.commit(request.id)
+        return messages.CommitResponse()
+
+    async def _await_held(self, request: messages.AwaitHeldRequest) -> messages.AwaitHeldResponse:
+        return messages.AwaitHeldResponse(is_held=await self._store.commits.is_held(request.id))
 
     async def _settle(self, request: messages.SettleRequest) -> messages.SettleResponse:
         return self._store.commits.settle(request.id) if request.id else await self._rounds.settle(request)

@@ -53,7 +53,7 @@ class _Upload(Source):
         self._spec = Spec(whole.shape, arithmetic_type(whole.dtype) if request.trainable else whole.dtype)
         self._incoming, is_drawn = stack.enter_context(Incoming(data, [self._sent])), request.HasField("distribution")
         self._distribution = checked_distribution(request.distribution, self.name.name) if is_drawn else None
-        self.id = request.upload
+        self.id, self.is_held = request.upload, store.shard.count > 1
         self.names, self.nbytes = [self.name], bytes_of(store.shard.spec(self._spec))
         self.label = str(self.name)
 
@@ -91,6 +91,7 @@ class _Upload(Source):
     async def build(self) -> list[Parameter]:
         parameter = await self._store.blank(self.name, self._spec, trainable=self._request.trainable)
         parameter.upload, parameter.distribution = self._request.upload, self._distribution
+        _identify(self._store, parameter)
         if self._distribution is None:
             await self._incoming.fill(self._store.storage, parameter.value, self._sent.dtype)
             await self._incoming.finish()
@@ -112,12 +113,18 @@ def _check(request: messages.PutRequest) -> Spec:
     return sent
 
 
+def _identify(store: Store, parameter: Parameter) -> None:
+    """All shards get one `upload`, and so agree on these without a word."""
+    is_shard = store.shard.count > 1
+    parameter.incarnation = parameter.lineage = parameter.upload if is_shard else secrets.randbits(64)
+
+
 async def _take_over(store: Store, parameter: Parameter, upload: int) -> None:
     async def shut_out() -> None:
         with store.commits.committing(upload, [parameter]):
             await end_round(store.storage, [parameter])
-            parameter.incarnation, parameter.lineage = secrets.randbits(64), secrets.randbits(64)
             parameter.upload, parameter.last_round, parameter.joins = upload, Round(-1), Joins()
+            _identify(store, parameter)
 
     with await holding(exclusive=[parameter.grad_lock]):
         await to_the_end(shut_out())

@@ -15,6 +15,7 @@ from lossd.server.engine.engine import Engine
 from lossd.server.engine.plans import op_label
 from lossd.server.memory.quotas import Quotas
 
+from .callers import check_shard
 from .regions import Regions
 from .reporting import Context, Reporter, parse
 from .stream import Stream
@@ -54,8 +55,10 @@ class Services:
             for service in SERVICES
         ]
 
-    def _engine(self) -> Awaitable[Engine]:
-        return asyncio.shield(self._opened)
+    async def _engine(self, rpc: str, context: Context) -> Engine:
+        engine = await asyncio.shield(self._opened)
+        check_shard(engine.store.shard, rpc, context)
+        return engine
 
     def _unary(self, method: MethodDescriptor) -> Any:
         rpc, kind = method.name, GetMessageClass(method.input_type)
@@ -63,9 +66,9 @@ class Services:
         async def serve(message: bytes, context: Context) -> Any:
             try:
                 request: Any = parse(kind, message)
+                engine = await self._engine(rpc, context)
             except InvalidArgument as error:
                 await self._reporter.refuse(rpc, "unknown", error, context)
-            engine = await self._engine()
             if rpc not in engine.unary:
                 return await Unary(engine, self._quotas, self._reporter, context).compute(request)
             async with self._reporter.reporting(
@@ -77,25 +80,25 @@ class Services:
 
     async def _stream(self, requests: object, context: Context) -> None:
         try:
-            await Stream(await self._engine(), self._regions, self._quotas, context).serve()
+            await Stream(await self._engine("Stream", context), self._regions, self._quotas, context).serve()
         except LossdError as error:
             await self._reporter.refuse("Stream", "unknown", error, context)
 
     async def _put(self, requests: object, context: Context) -> bytes:
         async with self._reporter.reporting("Put", context):
-            engine = await self._engine()
+            engine = await self._engine("Put", context)
             info = await engine.parameters.put(*await _upload(messages.PutRequest, context))
         return messages.PutResponse(info=info).SerializeToString()
 
     async def _write(self, requests: object, context: Context) -> bytes:
         async with self._reporter.reporting("Write", context):
-            engine = await self._engine()
+            engine = await self._engine("Write", context)
             info = await engine.parameters.write(*await _upload(messages.WriteRequest, context))
         return messages.WriteResponse(info=info).SerializeToString()
 
     async def _get(self, message: bytes, context: Context) -> None:
         async with self._reporter.reporting("Get", context):
-            request, engine = parse(messages.GetRequest, message), await self._engine()
+            request, engine = parse(messages.GetRequest, message), await self._engine("Get", context)
             async with engine.parameters.get(request) as (first, chunks):
                 await _unless_stalled(context.write(first.SerializeToString()))
                 async for chunk in chunks:

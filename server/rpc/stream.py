@@ -57,13 +57,17 @@ class _StreamCall:
         self._sequel = None  # a call that has begun to add to a gradient goes on, but nothing follows it
         if self._following:
             self._following.cancel()
-        self._call.fail(error)
+        else:
+            self._call.fail(error)
 
     def receive(self, frame: pb.CallFrame) -> None:
         call, memory, timeout = self._call, self._stream.engine.memory, self._timeout
-        plan, data = call.check(frame.header), frame.data[:]
         if timeout and not timeout > 0:
             raise InvalidArgument(f"timeout is {timeout}, but must be 0 or more.")
+        if not (header := frame.header) and frame.HasField("sequel"):
+            self._follow(Sequel(frame.sequel, None), b"")
+            return
+        plan, data = call.check(header), frame.data[:]
         if frame.HasField("sequel"):
             self._sequel = Sequel(frame.sequel, plan)
         if list(map(len, data)) == plan.inline_sizes:  # all is small and here, so there is nothing to place
@@ -130,7 +134,8 @@ class _StreamCall:
         if call.error:
             return stream.send(self, {"id": self.id, "error": status.to_frame(call.error)})
         if self._sequel:
-            return self._follow(self._sequel)
+            call.close()  # since the sequel may wait for ranks that need its memory
+            return self._follow(self._sequel, call.plan.reply_header)
         frame: framing.Fields = {"id": self.id, "header": call.plan.reply_header}
         if self._result_regions is None:
             frame["data"] = [array.tobytes() for array in call.results.values()]
@@ -145,10 +150,8 @@ class _StreamCall:
                 chunked.append(array)
         return stream.send(self, frame, chunked)
 
-    def _follow(self, sequel: Sequel) -> None:
-        """The call's memory is free meanwhile, since the sequel may wait for ranks that need it."""
-        stream, header = self._stream, self._call.plan.reply_header
-        self._call.close()
+    def _follow(self, sequel: Sequel, header: bytes) -> None:
+        stream = self._stream
 
         def reply(task: asyncio.Task[bytes]) -> None:
             error = Cancelled("the caller cancelled the call.") if task.cancelled() else task.exception()

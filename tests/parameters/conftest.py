@@ -30,9 +30,8 @@ def any_client(request, device, way, run, tmp_path):
 
 
 @pytest.fixture
-def cpu_client(tcp_server, run):
-    """For what no back end has a part in."""
-    with tidy_client(tcp_server.address, run) as client:
+def cpu_client(cpu_server, run):
+    with tidy_client(cpu_server.address, run) as client:
         yield client
 
 

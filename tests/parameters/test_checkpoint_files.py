@@ -123,7 +123,10 @@ def test_a_shard_reads_its_rows_from_any_parts_and_no_block_twice(tmp_path, rng,
         reads.clear()
         with open_parts(path_of, saved, shard, "it") as reader:
             for key, array in arrays.items():
-                assert (reader.whole_specs[key].shape, reader.specs[key].shape) == (array.shape, shard.part(array).shape)
+                assert (reader.whole_specs[key].shape, reader.specs[key].shape) == (
+                    array.shape,
+                    shard.part(array).shape,
+                )
                 assert b"".join(each.tobytes() for each in reader.blocks(key)) == shard.part(array).tobytes()
         assert set(reads.values()) == {1}
         assert len({part for part, *_ in reads}) == saved // math.gcd(saved, loaded)
@@ -140,7 +143,9 @@ def test_parts_that_do_not_belong_together_are_refused(tmp_path):
 
 
 def part(number, *indices, committed=False):
-    return SaveInfo(checkpoint="c", number=number, count=2, part_bytes=dict.fromkeys(indices, 1), is_committed=committed)
+    return SaveInfo(
+        checkpoint="c", number=number, count=2, part_bytes=dict.fromkeys(indices, 1), is_committed=committed
+    )
 
 
 SINGLE = SaveInfo(checkpoint="c", count=1, part_bytes={0: 1}, is_committed=True)

@@ -69,7 +69,8 @@ class Server:
 
     def close(self):
         self.process.kill()
-        self.process.communicate()
+        self.process.stdout.close()
+        self.process.wait()
         self._folder.cleanup()
 
     def exit_status(self):

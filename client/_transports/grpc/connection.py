@@ -16,6 +16,7 @@ from lossd.client._concurrency.timers import later
 from lossd.protos.addresses import CALLER, unix_path
 from lossd.protos.errors import Cancelled, LossdError, Unavailable
 from lossd.protos.pool import Pool, keep_chunks_on_the_heap, private_block
+from lossd.protos.shards import SHARD_KEY
 
 from .regions import SharedMemorySession
 from .route import Route
@@ -85,7 +86,8 @@ class Connection:
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """What every RPC carries."""
-        return (CALLER, self.name), *self.route.credentials.metadata()
+        shard = [(SHARD_KEY, str(self.route.shard))] if self.route.shard else []
+        return (CALLER, self.name), *shard, *self.route.credentials.metadata()
 
     def _channel(self, large: bool) -> grpc.Channel:
         """A channel keeps its target and certificates, so others need a new one. The old one ends with its RPCs."""

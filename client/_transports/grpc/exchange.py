@@ -174,7 +174,8 @@ class Exchange:
 
     def expire(self) -> None:
         error = DeadlineExceeded(f"no answer from {self._connection.address} within {self._timeout:g} s.")
-        if isinstance(state := self._state, _Sent):
+        # For a call of a round, an id would say that the server gave up waiting, and so has done nothing.
+        if isinstance(state := self._state, _Sent) and "sequel" not in self._payload.fields:
             error.identified(f"{self._connection.name}-{state.call_id}")
         self.fail((self._retries and self._retries.cause_of_delay(self._timeout)) or error)
 

@@ -14,6 +14,7 @@ from lossd.client._concurrency.signals import uninterrupted, wait
 from lossd.protos.addresses import grpc_target, host_and_port, is_local, unix_path
 from lossd.protos.errors import DeadlineExceeded, InvalidArgument, LossdError, Unavailable, quoted
 from lossd.protos.lookup import look_up, servers_behind
+from lossd.protos.shards import Shard
 from lossd.protos.status import from_rpc
 
 from .credentials import Credentials
@@ -72,14 +73,16 @@ def _is_address(text: str) -> bool:
 class Route:
     """One server or several replicas. Unlike the channels that it opens, it is still of use after a fork."""
 
-    def __init__(self, addresses: Sequence[str], credentials: Credentials, patience: float | None) -> None:
+    def __init__(
+        self, addresses: Sequence[str], credentials: Credentials, patience: float | None, shard: Shard | None = None
+    ) -> None:
         if credentials.token.value and not credentials.tls and not all(map(is_local, addresses)):
             raise ValueError(
                 f"the token would travel to {', '.join(addresses)} in the clear. Turn TLS on with tls= or "
                 "LOSSD_TLS_CA, or send no token."
             )
         self.addresses, self.credentials, self._patience = addresses, credentials, patience
-        self.name = ",".join(addresses)
+        self.name, self.shard = ",".join(addresses), shard
         self.reached = False
         self._is_one_server = len(addresses) == 1 and _needs_no_dns(addresses[0])
         self._numeric_replicas: set[tuple[str, int]] = set()

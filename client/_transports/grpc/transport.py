@@ -17,13 +17,14 @@ from lossd.client._concurrency.timers import DeliveryThread
 from lossd.client._environment import File
 from lossd.client._private import PrivateServer
 from lossd.client._results import Results
-from lossd.client._transports.base import Distance, Download, Progress, Request, Transport, Upload
+from lossd.client._transports.base import Ask, Cancel, Deliver, Distance, Download, Progress, Request, Transport, Upload
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.addresses import unix_path
 from lossd.protos.errors import Cancelled, InvalidArgument, LossdError
 from lossd.protos.framing import LARGE_BYTES
-from lossd.protos.sequels import SEQUELS, set_patience
+from lossd.protos.sequels import ALONE, set_patience
+from lossd.protos.shards import Shard
 from lossd.protos.tensors import Array
 
 from .connection import Connection
@@ -49,13 +50,19 @@ class GrpcTransport(Transport):
 
     @classmethod
     def to_address(
-        cls, address: object, patience: float | None, tls: TLS | bool | None, token: str | None, token_file: File | None
+        cls,
+        address: object,
+        patience: float | None,
+        tls: TLS | bool | None,
+        token: str | None,
+        token_file: File | None,
+        shard: Shard | None = None,
     ) -> Self:
         """The arguments are those of `connect`."""
         try:
             addresses = split_addresses(address)
             credentials = Credentials(None if unix_path(addresses[0]) else chosen_tls(tls), token, token_file)
-            return cls(Route(addresses, credentials, patience))
+            return cls(Route(addresses, credentials, patience, shard))
         except ValueError as error:
             raise InvalidArgument(str(error)) from None
 
@@ -65,11 +72,11 @@ class GrpcTransport(Transport):
         return cls(Route([server.address], Credentials(), patience=0), server)
 
     def compute(self, request: Request, timeout: float) -> Results[Array]:
-        return self._exchange(request, timeout)
+        results: Results[Array] = self._exchange(request, None, timeout)
+        return results
 
     def compute_and_ask(self, first: Request, method: str, request: Message, timeout: float) -> Any:
-        sequel = pb.Sequel(rpc=method, request=request.SerializeToString())
-        return SEQUELS[method][1].FromString(self._exchange(first, timeout, sequel)[RESPONSE])
+        return self._exchange(first, Ask(method, request), timeout)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -83,21 +90,39 @@ class GrpcTransport(Transport):
             lent = session.lend(nbytes) if session and nbytes <= session.memory_limit else None
             return self.empty(shape, dtype) if lent is None else np.ndarray(shape, dtype, lent)
 
-    def _exchange(self, request: Request, timeout: float, sequel: pb.Sequel | None = None) -> Results[Any]:
-        if isinstance(threading.current_thread(), DeliveryThread):
+    def start(self, first: Request | None, then: Ask | None, timeout: float, deliver: Deliver) -> Cancel:
+        is_callback = isinstance(threading.current_thread(), DeliveryThread)
+        if not first and then and (is_callback or then.method not in ALONE):
+            return super().start(first, then, timeout, deliver)
+        if is_callback:
             raise LossdError(
                 "a future's callback cannot wait for a call, whose answer its thread would read. Use client.futures."
             )
-        if request.trains:
+        if (first and first.trains) or (then and then.method not in _FOR_ANY_REPLICA):
             timeout = self._route.check_one_server(timeout)
-        outcomes: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        header, arrays, _ = first or Request(b"", [])
+        sequel = then and pb.Sequel(rpc=then.method, request=then.request.SerializeToString())
+        on_outcome = functools.partial(_deliver_response, ALONE[then.method][1], deliver) if then else deliver
+        exchange = Exchange(self._connected(), header, timeout, on_outcome)
+
+        def cancel() -> None:
+            exchange.fail(Cancelled("the caller was interrupted."))
+
+        try:
+            exchange.start(arrays, copy=False, sequel=sequel)
+        except BaseException:
+            cancel()
+            raise
+        return cancel
+
+    def _exchange(self, first: Request, then: Ask | None, timeout: float) -> Any:
+        outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
         with uninterrupted():
-            exchange = Exchange(self._connected(), request.header, timeout, outcomes.put)
+            cancel = self.start(first, then, timeout, outcomes.put)
             try:
-                exchange.start(request.arrays, copy=False, sequel=sequel)
                 outcome = receive(outcomes)
             except BaseException:  # such as KeyboardInterrupt
-                exchange.fail(Cancelled("the caller was interrupted."))
+                cancel()
                 raise
         if isinstance(outcome, LossdError):
             raise outcome
@@ -151,3 +176,7 @@ class GrpcTransport(Transport):
             _inherited.add(self._connection)
             self._connection = Connection(self._route, self._server)
         return self._connection
+
+
+def _deliver_response(kind: type[Message], deliver: Deliver, outcome: Outcome) -> None:
+    deliver(outcome if isinstance(outcome, LossdError) else kind.FromString(outcome[RESPONSE]))

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lossd.protos.bags import Spans
-from lossd.protos.errors import InvalidArgument
+from lossd.protos.bags import Spans, check_sizes
 from lossd.protos.tensors import Array
 from lossd.server.kernels import Backend, Feature
 from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, gradient_of, numbered
@@ -42,7 +41,7 @@ class Layout:
         options, backend, batch_size = program.options, program.backend, program.batch_size
         bags, ids = np.frombuffer(sizes, np.int64).reshape(-1, 2).T.tolist()
         features, costs, start = [], [], 0
-        program.check_sizes(bags, ids)
+        check_sizes(bags, ids, program.has_offsets, batch_size)
         self.spans = spans = Spans(bags, ids, program.has_offsets, program.heights)
         for number, (_, _, width, mode, padding, has_offsets) in enumerate(options):
             first_offset, stride = spans.first_offsets[number] if has_offsets else -1, program.stride or width
@@ -89,15 +88,6 @@ class Features:
         self.others = sorted(set(range(len(options))).difference(self.fused))
         self._last: tuple[bytes, Layout] | None = None
 
-    def check_sizes(self, bags: Sequence[int], ids: Sequence[int]) -> None:
-        for number, (count, length, has_offsets) in enumerate(zip(bags, ids, self.has_offsets, strict=True)):
-            if not (0 <= count < 2**32 and 0 <= length < 2**32):
-                raise InvalidArgument(f"sizes[{number}] is {[count, length]}, but both must be from 0 to 2^32 - 1.")
-            if self.batch_size not in (None, count):
-                raise InvalidArgument(f"feature {number} has {count} bags, but the batch size is {self.batch_size}.")
-            if not has_offsets and (length % count if count else length):
-                raise InvalidArgument(f"feature {number} has no offsets, but {length} ids make no {count} equal bags.")
-
     def stages(self, arrays: Arrays, results: Mapping[str, Any]) -> Stages:
         is_backward = GRAD_OUTPUT in arrays
         pooled = (arrays[GRAD_OUTPUT] if is_backward else results["output"]).reshape(-1)
@@ -115,12 +105,8 @@ class Features:
         if last and last[0] == sizes:
             return last[1]
         layout = Layout(self, sizes)
-        needs = {"input": layout.spans.all_ids, "offsets": layout.spans.all_offsets}
-        for name, needed in needs.items():
-            if (length := len(arrays.get(name, ()))) < needed:
-                raise InvalidArgument(f"{name} has {length} elements, but the features' sizes need {needed}.")
-        if self.batch_size is None and pooled < layout.end:
-            raise InvalidArgument(f"flat_size is {pooled}, but the features' sizes need {layout.end}.")
+        flat_size = pooled if self.batch_size is None else None
+        layout.spans.check_lengths(len(arrays["input"]), len(arrays.get("offsets", ())), flat_size, layout.end)
         self._last = sizes, layout
         return layout
 

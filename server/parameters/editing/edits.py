@@ -3,12 +3,14 @@
 import abc
 import asyncio
 import contextlib
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterator
 
 from lossd.protos.errors import Conflict, StorageError
 from lossd.protos.parameters_pb2 import Writer
+from lossd.protos.tensors import Spec
 from lossd.server.parameters.parameter import Name, Parameter
 from lossd.server.parameters.reservations import Reservation
 from lossd.server.parameters.revisions import History
@@ -75,17 +77,22 @@ class Editor:
         parameter = edit.parameter
         async with self._turns.setdefault((parameter.name, edit.id), asyncio.Lock()):
             spec = (await _once_whole(lambda: parameter)).spec
-            with Reservation(self._store.budget) as memory, contextlib.ExitStack() as locks:
-                if not self._is_needed(writer, edit):
-                    return
-                await edit.prepare(memory)
-                await lock_current(lambda: [parameter], locks, exclusive=True, snapshots=edit.changes_every_row)
-                if not self._is_needed(writer, edit):
-                    return
-                if parameter.spec != spec:
-                    raise Conflict(f"{parameter.name} was resized during the call. Nothing was changed.")
-                edit.reserve(memory)
-                await to_the_end(self._commit(writer, edit, memory))
+            with Reservation(self._store.budget) as memory:
+                if self._is_needed(writer, edit):
+                    await edit.prepare(memory)
+                    finish = functools.partial(self._finish, writer, edit, spec, memory)
+                    await self._store.commits.when_committed(writer.change, writer.call, finish)
+
+    async def _finish(self, writer: Writer, edit: Edit, spec: Spec, memory: Reservation) -> None:
+        parameter = edit.parameter
+        with contextlib.ExitStack() as locks:
+            await lock_current(lambda: [parameter], locks, exclusive=True, snapshots=edit.changes_every_row)
+            if not self._is_needed(writer, edit):
+                return
+            if parameter.spec != spec:
+                raise Conflict(f"{parameter.name} was resized during the call. Nothing was changed.")
+            edit.reserve(memory)
+            await to_the_end(self._commit(writer, edit, memory))
 
     def _is_needed(self, writer: Writer, edit: Edit) -> bool:
         if (parameter := edit.parameter).is_gone:

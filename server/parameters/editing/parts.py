@@ -8,13 +8,14 @@ import numpy as np
 
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import InvalidArgument
+from lossd.protos.indices import check_distinct
 from lossd.protos.tensors import FLOATS, Array, Spec
 from lossd.server.kernels import DeviceArray
 from lossd.server.ops.core.stages import byte_count, sizes
 from lossd.server.parameters.parameter import Parameter
 from lossd.server.parameters.reservations import Reservation
 from lossd.server.parameters.revisions import NO_STATE
-from lossd.server.parameters.rows import check_distinct, check_ids, row_shape
+from lossd.server.parameters.rows import check_ids, row_shape
 from lossd.server.parameters.storage import CHUNK_BYTES, rows_within
 from lossd.server.parameters.store import Store
 from lossd.server.parameters.training.optimizers import check_state_names, checked_algorithm, state_shape

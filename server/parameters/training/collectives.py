@@ -1,8 +1,8 @@
 """A call that all ranks make together: each waits for the others, and then the work is done once."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Cancelled, Conflict, DeadlineExceeded, InvalidArgument, LossdError
@@ -14,6 +14,7 @@ from lossd.server.telemetry.failures import as_failure
 
 from .barrier import Barrier
 
+Result = TypeVar("Result")
 Terms: TypeAlias = Sequence[Any]  # a Rule or a Scaling for each parameter, or none. The ranks must agree on them.
 
 _MOST_RANKS_NAMED = 16
@@ -70,7 +71,11 @@ class Request:
         if kind == "Scale":  # one that is sent again must not count as the next
             scalings = self.round.scalings_before.setdefault(self.id, scalings)
         rounds = [(each.incarnation, each.round) for each in tickets]
-        self.key: Hashable = kind, variant, self.world_size, scalings, *rounds
+        self._key: Hashable = kind, variant, self.world_size, scalings, *rounds
+
+    @property
+    def key(self) -> Hashable:
+        return self._key, self.round.attempts if self.kind == "Step" else 0
 
     def collective(self) -> _Collective | None:
         found: _Collective | None = self.round.collectives.get(self.key)
@@ -98,7 +103,7 @@ class Request:
 class Collectives:
     def __init__(self) -> None:
         self._waiting: dict[asyncio.Future[None], tuple[_Collective, Request, Work]] = {}  # by call
-        self._working: set[asyncio.Future[None]] = set()
+        self._working: set[asyncio.Future[Any]] = set()
 
     async def meet(self, request: Request, terms: Terms, patience: float, work: Work) -> Any:
         """The result of one rank's `work`."""
@@ -135,6 +140,13 @@ class Collectives:
         """For when ranks have joined or rejoined."""
         for waiting in self._waiting.values():
             self._start_or_stop(*waiting)
+
+    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+        """Work that goes on if its callers leave, and that `finish` waits for."""
+        if not (task := start_now(work)).done():
+            self._working.add(task)
+            task.add_done_callback(self._working.discard)
+        return task
 
     async def finish(self) -> None:
         """Wait for the work that has begun."""
@@ -184,10 +196,7 @@ class Collectives:
             return
         is_full = collective.barrier.is_full(self._excused(request))
         if is_full and not collective.work:
-            collective.work = start_now(_work(collective, request, work))
-            if not collective.work.done():
-                self._working.add(collective.work)
-                collective.work.add_done_callback(self._working.discard)
+            collective.work = self.start(_work(collective, request, work))
         elif collective.work and not is_full:
             collective.work.cancel()
             collective.work = None

@@ -141,6 +141,19 @@ def _changes_every_row(parameter: Parameter, rule: Rule) -> bool:
     return rule.restart or not rule.is_local or parameter.gradient.is_dense
 
 
+async def prepare_step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:
+    """Refuse what `step` would, and set aside the memory that it will need."""
+    await merge(store, parameters)
+    needs = {}
+    for parameter, rule in zip(parameters, rules, strict=True):
+        if (gradient := parameter.gradient) and (gradient.openings or rule.zero_if_missing):
+            state_names = ParameterUpdate(parameter, gradient, rule).state_names
+            if (needed := parameter.needed_bytes(state_names, rule.algorithm)) > parameter.memory.nbytes:
+                needs[parameter] = needed
+    with _memory_for(store, needs):
+        pass
+
+
 async def step(store: Store, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> int:
     """All that can be refused is refused, and all memory is found, before any parameter changes.
 

@@ -13,12 +13,14 @@ from lossd.server.parameters.store import Store
 from . import gradients
 from .collectives import Collectives, Request, Terms, Work
 from .optimizers import Rule, Scaling
+from .votes import Votes
 
 
 class Rounds:
     def __init__(self, store: Store, on_step: Callable[[float, int], None]) -> None:
         """`on_step` hears of each update's seconds, and of the rows that had a gradient from lookups."""
         self._store, self._on_step, self._collectives = store, on_step, Collectives()
+        self._votes = Votes(store, self._collectives, self._decide)
 
     async def reserve(self, message: messages.ReserveRequest) -> messages.ReserveResponse:
         if len(message.rules) != len(message.parameters):
@@ -55,22 +57,35 @@ class Rounds:
             rules *= len(message.tickets)
         if rules and len(rules) != len(message.tickets):
             raise InvalidArgument(f"there are {len(rules)} rules for {len(message.tickets)} tickets.")
-        request = Request(self._store, "Step", message.tickets)
+        request, is_shard = Request(self._store, "Step", message.tickets), self._store.shard.count > 1
 
         async def decide(terms: list[Terms]) -> messages.StepResponse:
-            if rules:
-                started, rows = time.monotonic(), await gradients.step(self._store, request.parameters, _merged(terms))
-                self._on_step(time.monotonic() - started, rows)
-            else:
-                await gradients.end_round(self._store.storage, request.parameters)
+            if is_shard:
+                return messages.StepResponse(vote=await self._votes.prepare(request, _merged(terms)))
+            await self._decide(request.parameters, _merged(terms))
             return messages.StepResponse(parameters=[parameter.description() for parameter in request.parameters])
 
+        if is_shard:
+            self._votes.cast(request)
         work = Work(decide, lambda terms: gradients.step_locks(request.parameters, _merged(terms)) if rules else [])
         response: messages.StepResponse = await self._collectives.meet(request, rules, message.patience, work)
         return response
 
+    async def _decide(self, parameters: Sequence[Parameter], rules: Sequence[Rule]) -> None:
+        """Take the step, or without rules skip it."""
+        if rules:
+            started, rows = time.monotonic(), await gradients.step(self._store, parameters, rules)
+            self._on_step(time.monotonic() - started, rows)
+        else:
+            await gradients.end_round(self._store.storage, parameters)
+
+    async def commit(self, message: messages.CommitRequest) -> messages.CommitResponse:
+        return await self._votes.commit(Name.of(message.parameter), message.id)
+
     async def settle(self, message: messages.SettleRequest) -> messages.SettleResponse:
         request = Request(self._store, "Step", message.tickets)
+        if self._store.shard.count > 1:
+            return messages.SettleResponse(vote=await self._votes.settle(request))
         response = await self._collectives.settle(request)
         return messages.SettleResponse(parameters=response and response.parameters)
 
@@ -90,6 +105,9 @@ class Rounds:
             parameter.joins.rejoin(count)
         self._collectives.reconsider()
         return messages.RejoinResponse(parameters=[parameter.describe() for parameter, _, _ in counted])
+
+    async def stop_voting(self) -> None:
+        await self._votes.stop()
 
     async def finish(self) -> None:
         """Wait for the work that has begun."""
