@@ -21,6 +21,8 @@ from support.training import OPTIMIZERS, Model, batch
 
 from lossd.client import AlreadyExists, Conflict, Normal, NotFound, StorageError, Unavailable, connect
 
+pytestmark = pytest.mark.one_server
+
 VERSION_1 = Path(__file__).with_name("version-1")
 FIXTURE = VERSION_1 / "by-numpy.safetensors"
 

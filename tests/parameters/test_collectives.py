@@ -57,6 +57,7 @@ def test_a_scaling_that_is_refused_or_times_out_changes_nothing(cpu_client):
     assert together(cpu_client.futures.sync, ranks) == [0.5]
 
 
+@pytest.mark.one_server
 def test_a_scaling_that_is_sent_again_is_not_taken_for_the_next(tcp_server, cpu_client, run):
     first, second = ranks_of(cpu_client, 2)
     add_ones(cpu_client, first)

@@ -137,6 +137,7 @@ def test_one_rank_can_go_back_to_an_earlier_value(cpu_client):
         assert cpu_client.get(table, 0).tolist() == [value] * 2
 
 
+@pytest.mark.one_server
 def test_a_write_that_is_sent_again_does_not_undo_a_later_one(tcp_server, cpu_client, run):
     table = new_table(cpu_client)
     with Proxy(tcp_server.address) as proxy, connect(proxy.address, run=run) as lossy:

@@ -12,6 +12,8 @@ from support.tables import add_ones, new_table, ranks_of, train
 
 from lossd.client import Conflict, NotFound, connect
 
+pytestmark = pytest.mark.one_server
+
 
 def restore_all(client, table, checkpoint, **options):
     for part in "value", "Optimizer_State":

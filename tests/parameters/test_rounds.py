@@ -14,6 +14,7 @@ import lossd.client.torch as remote
 from lossd.client import Conflict, DeadlineExceeded, LossdError, TooLarge, connect
 
 
+@pytest.mark.one_server
 def test_a_call_whose_reply_is_lost_is_sent_again_and_has_one_effect(device_server, client, run):
     with Proxy(device_server.address) as proxy, connect(proxy.address, run=run) as lossy:
         lossy.list_ops()

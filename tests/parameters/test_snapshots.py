@@ -77,6 +77,7 @@ def test_slow_readers_each_see_their_own_step(any_client, rng):
     assert table.steps == 3
 
 
+@pytest.mark.one_server
 def test_lookups_go_on_while_a_dense_step_waits_for_a_reader(cpu_client):
     add_ones(cpu_client, table := new_table(cpu_client, rows=2**20))
     with slow_get(cpu_client, "table"):

@@ -35,7 +35,7 @@ def test_a_trainable_tensor_is_stored_as_float32(client, rng):
 
 
 def test_transfers_report_their_progress(client):
-    array, sent, received = np.ones(2**20, "float32"), [], []
+    array, sent, received = np.ones(2**22, "float32"), [], []
     client.put("t", array, progress=lambda *both: sent.append(both))
     client.get("t", progress=lambda *both: received.append(both))
     for reports in sent, received:
@@ -80,6 +80,7 @@ def test_runs_do_not_see_each_other(client, device_server, run):
     assert list(client.list_parameters()) == ["t"]
 
 
+@pytest.mark.one_server
 def test_deleting_frees_the_name_and_the_memory(client, device_server):
     before = device_server.metric("lossd_resident_bytes")
     handle = client.put("t", np.ones((1000, 100), "float32"), trainable=True)
@@ -93,6 +94,7 @@ def test_deleting_frees_the_name_and_the_memory(client, device_server):
         client.forward("relu", input=handle)
 
 
+@pytest.mark.one_server
 def test_a_table_that_does_not_fit_is_refused_at_once_with_both_sizes(client):
     sent = []
     with pytest.raises(TooLarge, match=r"needs 4 TiB, but the server's limit is [\d.]+ [MG]iB"):
@@ -185,6 +187,7 @@ def test_futures_copy_what_they_are_given(client, kind):
     assert isinstance(client.futures.get("missing").exception(), NotFound)
 
 
+@pytest.mark.one_server
 def test_plain_stubs_put_a_head_and_use_it(client, device_server, run, rng):
     matrix, hidden, target = normal(rng, (9, 4)), normal(rng, (2, 4)), np.array([1, 8])
     name, sent = pb.ParameterName(run=run, name="head"), tensor(matrix)

@@ -95,6 +95,7 @@ def test_rowwise_adagrad_follows_its_rule(client, rng, width, is_a_head):
     assert_close(client.get_optimizer_state(table).arrays["sum"], sums, at_least=100)
 
 
+@pytest.mark.one_server
 def test_an_initial_accumulator_value_is_in_the_state_that_is_read_and_saved(client):
     table = client.put("t", np.zeros((3, 2)), trainable=True)
     client.accumulate("embedding", [[3.0, 0.0]], input=[1], weight=table)
