@@ -7,7 +7,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos $(addprefix lo
 	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 
-.PHONY: demo test test-long test-huge test-trainers test-deploy examples lint lint-protos stubs bench
+.PHONY: demo test test-long test-huge test-cupy test-trainers test-deploy examples lint lint-protos stubs bench
 
 demo: .venv/base
 	$(BIN)/lossd demo
@@ -22,6 +22,9 @@ test-long: .venv/test
 
 test-huge: .venv/test
 	$(BIN)/pytest -m huge
+
+test-cupy: .venv/test
+	$(BIN)/pytest -m cupy tests/cuda
 
 test-trainers: .venv/trainers
 	$(BIN)/pytest -m trainers --numprocesses 2 tests/trainers

@@ -10,6 +10,7 @@ from lossd.server.kernels import Backend, DeviceLost, DeviceUnavailable
 from lossd.server.kernels.cache import cache_folder
 from lossd.server.memory.budget import Budget, in_units
 from lossd.server.memory.pages import mapped_zeros
+from lossd.server.ops.warm_up import warm_up
 from lossd.server.telemetry.failures import StartupError
 from lossd.server.telemetry.metrics import Metrics
 
@@ -75,6 +76,7 @@ def _open_gpu(settings: Settings, metrics: Metrics, on_lost: Callable[[DeviceLos
         memory_limit=settings.device_memory_limit,
         on_lost=on_lost,
     )
+    warm_up(backend)
     if settings.device == "auto":
         _log.info("--device auto chose %s, because it is the first GPU that the kernels run on", backend.name)
     _log.info("using up to %s of the GPU's memory", in_units(backend.memory_limit))

@@ -127,10 +127,10 @@ def test_the_metrics_show_device_memory_and_copy_time(real_gpu):
     counters = "lossd_device_copy_in_seconds_total", "lossd_device_copy_out_seconds_total"
     options = with_z_loss("setattr(backend, 'kept', backend.xp.empty(2**20, 'uint8'))")
     with gpu_server("--device-memory-limit", "1GiB", real=real_gpu, **options) as server:
-        assert [server.metric(name) for name in counters] == [0, 0]
+        before = {name: server.metric(name) for name in counters}
         with connect(server.address) as client:
             client.cross_entropy(*problem(13, 1000), z_loss=1)
-        assert all(0 < server.metric(name) < 10 for name in counters)
+        assert all(0 < server.metric(name) - before[name] < 10 for name in counters)
         assert server.metric("lossd_device_memory_limit_bytes") == 2**30
         eventually(lambda: server.metric("lossd_device_used_bytes") == 2**20)
 
