@@ -94,6 +94,6 @@ def test_a_table_is_trained_edited_saved_and_loaded(client, algorithm):
 
 def test_a_small_parameter_does_not_keep_the_memory_of_a_deleted_one(server, client):
     client.delete(client.put("first", np.ones(40 * MIB // 4, "float32")))
-    client.put("small", np.ones(MIB // 4, "float32"))
+    client.put("small", np.ones(10 * MIB // 4, "float32"))  # but larger than any block of scratch
     client.delete(client.put("second", np.ones(45 * MIB // 4, "float32")))
-    eventually(lambda: server.metric("lossd_device_taken_bytes") == MIB)
+    eventually(lambda: server.metric("lossd_device_taken_bytes") == 10 * MIB)
