@@ -9,15 +9,16 @@ from .servers import Server
 class ShardSet:
     """They start side by side, and share a state folder. Inside a `with` block it can stand in for a Server."""
 
-    def __init__(self, count, *flags, **options):
+    def __init__(self, count, *flags, own_flags=None, **options):
         self._stack = contextlib.ExitStack()
         self.state_dir = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="lossd-test-"))
         self._count, self._flags, self._options = count, flags, options
+        self._own_flags = own_flags or {}  # by index
         self.servers = [self._start(index) for index in range(count)]
 
     def _start(self, index, *flags):
         own = "--shard", f"{index}/{self._count}", "--state-dir", self.state_dir
-        server = Server(*own, *self._flags, *flags, **self._options)
+        server = Server(*own, *self._flags, *self._own_flags.get(index, ()), *flags, **self._options)
         self._stack.callback(server.close)
         return server
 
@@ -35,6 +36,10 @@ class ShardSet:
     def kill(self, index):
         self.servers[index].process.kill()
         self.servers[index].exit_status()
+
+    def stop(self, index):
+        self.servers[index].process.terminate()
+        assert self.servers[index].exit_status() == 0
 
     def restart(self, index):
         """One that has ended, at its old address."""

@@ -1,0 +1,192 @@
+"""A fault at each phase of a step. Whatever happens, no client goes on from a step that only some shards have taken."""
+
+import numpy as np
+import pytest
+from support.faults import Faults, after, lose_reply, lose_request, repeat
+from support.proxy import Proxy
+from support.servers import eventually
+from support.shards import ShardSet
+
+from lossd.client import Conflict, DeadlineExceeded, LossdError, NotFound, Unavailable, connect
+
+ROWS = [0, 1, 2]  # one on each shard
+SGD = {"algorithm": "sgd", "lr": 1}
+PHASES = "Forward", "Backward", "Sync", "Scale", "Step", "Commit"
+
+
+def new_table(client, **options):
+    return client.put("table", np.zeros((3, 1)), trainable=True, **options)
+
+
+def add_ones(client, table, **options):
+    return client.accumulate("embedding", np.ones((3, 1)), input=ROWS, weight=table, **options)
+
+
+def train(client, table):
+    """One step, with every kind of call."""
+    client.forward("embedding", input=ROWS, weight=table)
+    add_ones(client, table)
+    client.sync(table)
+    client.scale({table: 2})
+    client.step(table, "sgd", lr=0.5)
+
+
+def steps_in(client, table="table"):
+    (value,) = np.unique(client.get(table))
+    return -value
+
+
+@pytest.fixture
+def faults(three_shards, client, run):
+    with Faults(three_shards.addresses, run) as faults:
+        yield faults
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_call_that_is_sent_again_has_one_effect(faults, phase):
+    table = new_table(faults.client)
+    with faults.at(phase, 1, repeat):
+        train(faults.client, table)
+    train(faults.client, table)
+    assert steps_in(faults.client) == table.steps == 2
+
+
+@pytest.mark.parametrize("phase", PHASES[1:4])
+@pytest.mark.parametrize("fault", [lose_request, lose_reply])
+def test_a_gradient_that_is_in_doubt_on_one_shard_is_not_stepped(faults, phase, fault):
+    client, table = faults.client, new_table(faults.client)
+    with faults.at(phase, 1, fault), pytest.raises(DeadlineExceeded, match="shard 1"):
+        train(client, table)
+    if phase != "Sync":
+        with pytest.raises(Conflict, match="Skip this step"):
+            client.step(table, **SGD)
+    client.skip(table)
+    train(client, table)
+    assert steps_in(client) == 1
+
+
+@pytest.mark.parametrize("defer", [False, True])
+@pytest.mark.parametrize("next_call", ["step", "settle"])
+@pytest.mark.parametrize("phase", PHASES[4:])
+@pytest.mark.parametrize("fault", [lose_request, lose_reply])
+def test_a_step_without_an_answer_is_taken_on_all_shards_or_none(faults, phase, fault, next_call, defer):
+    client, table = faults.client, new_table(faults.client)
+    add_ones(client, table, defer=defer)
+    with faults.at(phase, 1, fault), pytest.raises(DeadlineExceeded, match="shard 1"):
+        client.step(table, **SGD)
+    assert client.forward("embedding", input=ROWS, weight=table).output.tolist() == [[-(phase == "Commit")]] * 3
+    if next_call == "settle":
+        assert client.settle(table) == steps_in(client) == ((phase, fault) != ("Step", lose_request))
+    if not table.steps:
+        client.step(table, **SGD)
+    train(client, table)
+    assert steps_in(client) == table.steps == 2
+
+
+@pytest.mark.parametrize("phase", PHASES[4:])
+@pytest.mark.parametrize("fault", [lose_request, lose_reply])
+def test_a_rank_goes_on_with_one_that_lost_an_answer_and_calls_again(faults, client, phase, fault):
+    lossy, other = new_table(faults.client, world_size=2), client.attach("table", rank=1, world_size=2)
+    for _ in range(2):
+        add_ones(client.futures, other)
+        last = client.futures.step(other, **SGD)
+    add_ones(faults.client, lossy)
+    with faults.at(phase, 1, fault), pytest.raises(DeadlineExceeded):
+        faults.client.step(lossy, **SGD)
+    faults.client.step(lossy, **SGD)
+    add_ones(faults.client, lossy)
+    faults.client.step(lossy, **SGD)
+    last.result()
+    assert steps_in(client) == lossy.steps == other.steps == 2
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_job_goes_on_from_one_step_after_its_only_rank_is_killed(faults, client, three_shards, phase):
+    train(faults.client, table := new_table(faults.client))
+    with faults.at(phase, 1, faults.die), pytest.raises(LossdError):
+        train(faults.client, table)
+    if phase == "Commit":
+        with connect(three_shards.addresses[0], run=client.run) as first:
+            eventually(lambda: first.attach("table").steps == 2)
+    train(client, successor := new_table(client, exists="take_over"))
+    assert steps_in(client) == successor.steps == 2 + (phase == "Commit")
+
+
+@pytest.mark.parametrize("phase", PHASES[4:])
+def test_a_rank_finishes_a_step_that_a_killed_one_had_prepared_everywhere(faults, client, phase):
+    doomed, other = new_table(faults.client, world_size=2), client.attach("table", rank=1, world_size=2)
+    add_ones(client, other)
+    step = client.futures.step(other, "sgd", lr=2, timeout=1 if phase == "Step" else None)
+    with faults.at(phase, 1, faults.die), pytest.raises(LossdError):
+        faults.client.step(doomed, "sgd", lr=2)
+    if phase == "Step":
+        with pytest.raises(DeadlineExceeded, match="rank 0 did not come"):
+            step.result()
+    else:
+        step.result()
+    assert steps_in(client) == (phase == "Commit")
+
+
+def test_a_connection_that_breaks_during_a_put_or_a_step_costs_nothing(three_shards, client, run):
+    first, second, third = three_shards.addresses
+    with Proxy(second) as proxy, connect(shards=[first, proxy.address, third], run=run) as lossy:
+
+        def losing_a_reply(rpc, call):
+            def answered():
+                return three_shards.servers[1].metric("lossd_requests_total", rpc=rpc, code="OK")
+
+            before = answered()
+            lossy.list_parameters()
+            with proxy.losing_replies():
+                future = call()
+                eventually(lambda: answered() > before)
+            return future.result()
+
+        add_ones(lossy, table := losing_a_reply("AwaitHeld", lambda: new_table(lossy.futures)), defer=True)
+        losing_a_reply("Step", lambda: lossy.futures.step(table, **SGD))
+    assert steps_in(client) == 1
+
+
+@pytest.fixture(scope="module")
+def mortal():
+    """Three named shards, which tests may end."""
+    with ShardSet(3, "--name", "mortal") as shards:
+        yield shards
+
+
+@pytest.mark.parametrize("phase", [pytest.param(each, marks=[pytest.mark.long] * (each in PHASES[:4])) for each in PHASES])
+def test_a_shard_that_is_killed_ends_the_job_by_name(mortal, run, phase):
+    with Faults(mortal.addresses, run) as faults:
+        client = faults.client
+        train(client, table := new_table(client))
+        with faults.at(phase, 1, after(lambda: mortal.kill(1))), pytest.raises(Unavailable, match=r"shard 1 \(127"):
+            train(client, table)
+        mortal.restart(1)
+        eventually(lambda: client.futures.is_serving().exception() is None)
+        with pytest.raises((NotFound, Conflict), match="shard 1|Skip this step"):
+            train(client, table)
+    with connect(mortal.address, run=run) as client:
+        with pytest.raises(Conflict, match=r"shard 1 \(127.* lacks the parameter 'table'"):
+            new_table(client, exists="take_over" if phase == "Step" else "attach")
+        train(client, new_table(client, exists="replace"))
+        assert steps_in(client) == 1
+        client.delete("table")
+
+
+def test_a_shard_that_restarts_with_its_state_goes_on_and_an_older_one_is_refused(mortal, run):
+    with connect(mortal.address, run=run) as client:
+        train(client, before := new_table(client))
+        mortal.stop(2)
+        mortal.restart(2)
+        with pytest.raises(Conflict, match=r"shard 2.* the server has restarted"):
+            client.rejoin(before)
+        train(client, table := client.attach("table"))
+        assert steps_in(client) == 2
+        mortal.kill(2)
+        mortal.restart(2)
+        with pytest.raises(Conflict, match=r"shard 2.* has seen a later state"):
+            client.forward("embedding", input=ROWS, weight=table)
+    with connect(mortal.address, run=run) as client:
+        with pytest.raises(Conflict, match=r"shard 2 \(127.* after 1 steps, but shard 0 .* after 2"):
+            client.attach("table")
+        client.delete("table")
