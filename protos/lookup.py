@@ -13,5 +13,8 @@ def look_up(host: str, port: int) -> list[str]:
 
 def servers_behind(host: str, port: int) -> list[str]:
     """As HOST:PORT, and of one family, so that a server that has an address in each counts once."""
-    found = look_up(host, port)
+    return servers_among(look_up(host, port), port)
+
+
+def servers_among(found: list[str], port: int) -> list[str]:
     return [f"{each}:{port}" for each in found if ":" not in each] or [f"[{each}]:{port}" for each in found]

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from lossd.protos.addresses import CALLER
-from lossd.protos.errors import InvalidArgument, quoted
+from lossd.protos.errors import Conflict, quoted
 from lossd.protos.shards import SHARD_KEY, WHOLE, Shard
 
 from .reporting import Context
@@ -22,12 +22,12 @@ def check_shard(shard: Shard, rpc: str, context: Context) -> None:
     if expected == str(shard) or (not expected and (shard == WHOLE or rpc in _WITHOUT_ROWS)):
         return
     if not expected:
-        raise InvalidArgument(
+        raise Conflict(
             f"this server is shard {shard}, and holds only some rows. Connect to all {shard.count} shards, with "
             "connect(shards=[...]) or LOSSD_SHARDS."
         )
     actual = "was started without --shard" if shard == WHOLE else f"is shard {shard}"
-    raise InvalidArgument(
+    raise Conflict(
         f"the client's list has this server as shard {quoted(expected)}, but it {actual}. List every shard once, in "
         "the order of their indices."
     )

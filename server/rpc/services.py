@@ -67,7 +67,7 @@ class Services:
             try:
                 request: Any = parse(kind, message)
                 engine = await self._engine(rpc, context)
-            except InvalidArgument as error:
+            except LossdError as error:
                 await self._reporter.refuse(rpc, "unknown", error, context)
             if rpc not in engine.unary:
                 return await Unary(engine, self._quotas, self._reporter, context).compute(request)

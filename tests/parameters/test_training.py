@@ -79,9 +79,10 @@ distributed.destroy_process_group()
 """
 
 
-def test_two_ddp_ranks_equal_one_process_with_both_batches(tcp_server):
+@pytest.mark.parametrize("servers", ["tcp_server", pytest.param("three_shards", marks=pytest.mark.long)])
+def test_two_ddp_ranks_equal_one_process_with_both_batches(request, servers):
     """Some of rank 1's batches are empty, and in the end it touches no remote parameter at all."""
-    arguments = RANK, tcp_server.address, free_address()
+    arguments = RANK, request.getfixturevalue(servers).address, free_address()
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     with running_python(*arguments, 0, env=env) as first, running_python(*arguments, 1, env=env) as second:
         for process in first, second:

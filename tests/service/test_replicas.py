@@ -159,6 +159,23 @@ def test_training_is_refused_once_a_name_has_gained_an_address(tcp_server, monke
         eventually(is_refused, 15)
 
 
+def test_a_client_that_trains_stays_with_its_server_before_it_hears_of_another(tcp_server, monkeypatch):
+    """gRPC's resolver knows of a second server at once, and the client's own never does."""
+    port = tcp_server.address.rpartition(":")[2]
+    with (
+        Server("--listen", f"127.0.0.2:{port}") as other,
+        name_server(["127.0.0.1", "127.0.0.2"]) as target,
+        slow_name("lossd.test", ["127.0.0.1"]) as answering,
+    ):
+        answering.set()
+        monkeypatch.setattr("lossd.client._transports.grpc.route.grpc_target", lambda address: target + address)
+        with connect(f"lossd.test:{port}", run="pinned") as client:
+            for _ in range(20):
+                client.put("table", [1.0])
+                assert client.delete("table")
+        assert other.metric("lossd_requests_total") == 0
+
+
 def test_a_forked_child_uses_its_parents_replicas(tcp_server):
     script = """
         import os

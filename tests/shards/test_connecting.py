@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.servers import run_python
 
-from lossd.client import InvalidArgument, connect
+from lossd.client import Conflict, InvalidArgument, connect
 
 CALLS = {
     "put": lambda client, table: client.put("other", np.zeros((4, 2))),
@@ -29,18 +29,17 @@ CALLS = {
 def test_a_wrong_list_is_refused(client, three_shards, tcp_server, run, call, chosen, message):
     known = [*three_shards.addresses, tcp_server.address, three_shards.addresses[1].replace("127.0.0.1", "localhost")]
     table = client.put("table", np.zeros((3, 2)), trainable=True)
-    with connect(shards=[known[each] for each in chosen], run=run) as wrong:
-        with pytest.raises(InvalidArgument, match=message):
-            CALLS[call](wrong, table)
+    with connect(shards=[known[each] for each in chosen], run=run) as wrong, pytest.raises(Conflict, match=message):
+        CALLS[call](wrong, table)
     assert [each.ticket(0).round for each in client.list_parameters().values()] == [0]
 
 
 @pytest.mark.parametrize("call", CALLS)
 def test_a_shard_is_not_taken_for_a_whole_server(client, three_shards, run, call):
     table = client.put("table", np.zeros((3, 2)), trainable=True)
-    with connect(three_shards.addresses[1], run=run) as wrong:
-        with pytest.raises(InvalidArgument, match=r"this server is shard 1/3.*connect\(shards="):
-            CALLS[call](wrong, table)
+    message = r"this server is shard 1/3.*connect\(shards="
+    with connect(three_shards.addresses[1], run=run) as wrong, pytest.raises(Conflict, match=message):
+        CALLS[call](wrong, table)
 
 
 @pytest.mark.parametrize(

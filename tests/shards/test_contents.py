@@ -43,7 +43,9 @@ def test_ranks_may_make_one_write_or_their_own_at_the_same_time(client):
     for value in range(1, 6):
         together(client.futures.assign, ranks, np.full((9, 2), value))
         rows = np.arange(9).reshape(3, 3)
-        writes = [client.futures.write(each, own, own[:, None] + [0, value]) for each, own in zip(ranks, rows, strict=True)]
+        writes = [
+            client.futures.write(each, own, own[:, None] + [0, value]) for each, own in zip(ranks, rows, strict=True)
+        ]
         assert [each.result() for each in writes] == [None] * 3
         assert client.get("table").tolist() == [[row, row + value] for row in range(9)]
 

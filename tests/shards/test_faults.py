@@ -154,7 +154,9 @@ def mortal():
         yield shards
 
 
-@pytest.mark.parametrize("phase", [pytest.param(each, marks=[pytest.mark.long] * (each in PHASES[:4])) for each in PHASES])
+@pytest.mark.parametrize(
+    "phase", [pytest.param(each, marks=[pytest.mark.long] * (each in PHASES[:4])) for each in PHASES]
+)
 def test_a_shard_that_is_killed_ends_the_job_by_name(mortal, run, phase):
     with Faults(mortal.addresses, run) as faults:
         client = faults.client
@@ -163,7 +165,7 @@ def test_a_shard_that_is_killed_ends_the_job_by_name(mortal, run, phase):
             train(client, table)
         mortal.restart(1)
         eventually(lambda: client.futures.is_serving().exception() is None)
-        with pytest.raises((NotFound, Conflict), match="shard 1|Skip this step"):
+        with pytest.raises((NotFound, Conflict), match=r"shard 1|Skip this step"):
             train(client, table)
     with connect(mortal.address, run=run) as client:
         with pytest.raises(Conflict, match=r"shard 1 \(127.* lacks the parameter 'table'"):

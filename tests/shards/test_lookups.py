@@ -44,7 +44,10 @@ def random_lookup(rng, rows):
         options |= {"sparse": None, "scale_grad_by_freq": None}
     ids = rng.integers(rows, size=pick(rng, (3, 4), (4, 1), (2, 0), (9,), (9,))).astype(dtype)
     if ids.ndim == 1:
-        options |= {"offsets": np.array(pick(rng, [0, 0, 4, 7], [0, 9], [0])), "include_last_offset": rng.random() < 0.5}
+        options |= {
+            "offsets": np.array(pick(rng, [0, 0, 4, 7], [0, 9], [0])),
+            "include_last_offset": rng.random() < 0.5,
+        }
     if options["mode"] == "sum" and pick(rng, True, False):
         options["per_sample_weights"] = normal(rng, ids.shape, "float64")
     return "embedding_bag", {"input": ids, **options}

@@ -36,9 +36,9 @@ def name_server(hosts):
 def slow_name(name, hosts):
     """Python's look-ups of `name` give `hosts`, but wait while the event that this yields is clear."""
 
-    def getaddrinfo(host, port, **options):
+    def getaddrinfo(host, port, *arguments, **options):
         if host != name:
-            return original(host, port, **options)
+            return original(host, port, *arguments, **options)
         answering.wait(10)
         return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (each, port)) for each in hosts]
 

@@ -26,7 +26,9 @@ class _Way:
             deliver(DeadlineExceeded("the request was lost."))
             return lambda: None
         if fault:
-            return fault(lambda deliver: self._transport.start(first, then, timeout, deliver), deliver) or (lambda: None)
+            return fault(lambda deliver: self._transport.start(first, then, timeout, deliver), deliver) or (
+                lambda: None
+            )
         return self._transport.start(first, then, timeout, deliver)
 
 
@@ -70,7 +72,7 @@ def lose_reply(send, deliver):
 
 def repeat(send, deliver):
     """As a transport does when its connection breaks before the reply."""
-    return send(lambda outcome: threading.Thread(target=send, args=[deliver]).start()) 
+    return send(lambda outcome: threading.Thread(target=send, args=[deliver]).start())
 
 
 def after(action):

@@ -12,15 +12,17 @@ from pathlib import Path
 
 import pytest
 from support.servers import Server, clean_environment, free_address
+from support.shards import ShardSet
 
 pytestmark = [pytest.mark.trainers, pytest.mark.timeout(400)]
 
 SCRIPTS = Path(__file__).with_name("scripts")
 
 
-def run(script, phase, folder, ranks=1, *arguments):
+def run(script, phase, folder, ranks=1, *arguments, shards=None):
     """With several ranks, it is started as torchrun would."""
-    with Server("--state-dir", folder / "state", "--memory-limit", "10GiB") as server, contextlib.ExitStack() as stack:
+    flags = "--state-dir", folder / "state", "--memory-limit", "10GiB"
+    with ShardSet(shards, *flags) if shards else Server(*flags) as server, contextlib.ExitStack() as stack:
         host, port = free_address().split(":")
         common = {"LOSSD_ADDRESS": server.address, "MASTER_ADDR": host, "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
         common |= {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "WORLD_SIZE": str(ranks)}
@@ -76,6 +78,11 @@ def test_torchrecs_dlrm(tmp_path):
 def test_ranks_with_unequal_batch_counts_resume_at_another_world_size(tmp_path, world_sizes):
     for phase, ranks in zip(["start", "resume"], world_sizes, strict=True):
         run("with_join.py", phase, tmp_path, ranks)
+
+
+def test_they_do_on_shards_and_resume_on_fewer(tmp_path):
+    run("with_join.py", "start", tmp_path, 2, shards=3)
+    run("with_join.py", "resume", tmp_path, 3, shards=2)
 
 
 def test_fsdp_ignores_a_table_or_is_refused(tmp_path):

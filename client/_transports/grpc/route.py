@@ -13,7 +13,7 @@ import grpc
 from lossd.client._concurrency.signals import uninterrupted, wait
 from lossd.protos.addresses import grpc_target, host_and_port, is_local, unix_path
 from lossd.protos.errors import DeadlineExceeded, InvalidArgument, LossdError, Unavailable, quoted
-from lossd.protos.lookup import look_up, servers_behind
+from lossd.protos.lookup import look_up, servers_among
 from lossd.protos.shards import Shard
 from lossd.protos.status import from_rpc
 
@@ -88,10 +88,13 @@ class Route:
         self._numeric_replicas: set[tuple[str, int]] = set()
         self._named_replicas: list[tuple[Resolver, int]] = []
         self._servers: Resolver | None = None  # behind the only address, if that is a name
+        self._port = 0
+        self._pinned: list[str] = []  # the addresses of the one server behind that name, once a call has needed one
         for host, port in filter(None, map(host_and_port, addresses)):
             if len(addresses) == 1:
                 if not self._is_one_server and "/" not in host:
-                    self._servers = Resolver(functools.partial(servers_behind, host, port), _SERVER_REFRESH_SECONDS)
+                    self._servers = Resolver(functools.partial(look_up, host, port), _SERVER_REFRESH_SECONDS)
+                    self._port = port
             elif _is_numeric(host):
                 self._numeric_replicas.add((host, port))
             else:
@@ -126,12 +129,22 @@ class Route:
                 if not wait(servers.start().wait, timeout):
                     raise DeadlineExceeded(f"the name in {self.name} was not resolved within {timeout:g} s.")
                 timeout = round(timeout - (time.monotonic() - began), 3)
-        if len(found := servers.addresses) > 1:
+        if len(found := self._pin(servers)) > 1:
             raise InvalidArgument(f"{refusal}, which stands for {', '.join(found)}. Connect to one of them.")
         return timeout
 
+    def _pin(self, servers: Resolver) -> list[str]:
+        """The servers behind the name. If there is one, all calls go to it: gRPC's own look-ups might find more."""
+        if len(found := servers_among(addresses := servers.addresses, self._port)) == 1:
+            self._pinned = addresses
+        return found
+
     def target(self) -> str | None:
         """gRPC takes one name or a list of numeric addresses, so this has the replicas whose addresses are known."""
+        if self._pinned and self._servers:
+            self._servers.refresh()
+            self._pin(self._servers)
+            return _numeric_target([(host, self._port) for host in self._pinned])
         if len(self.addresses) == 1:
             return grpc_target(self.addresses[0])
         known = set(self._numeric_replicas)
@@ -139,19 +152,15 @@ class Route:
             resolver.refresh()
             if not resolver.has_failed:  # or the replica is down
                 known.update((host, port) for host in resolver.addresses)
-        found = sorted(known)
-        if not found:
-            return None
-        if not any(":" in host for host, _ in found):
-            return "ipv4:" + ",".join(f"{host}:{port}" for host, port in found)
-        return "ipv6:" + ",".join(f"[{'' if ':' in host else '::ffff:'}{host}]:{port}" for host, port in found)
+        return _numeric_target(sorted(known)) if known else None
 
     def open(self, target: str, certificates: grpc.ChannelCredentials | None) -> grpc.Channel:
         options: list[tuple[str, int | str]] = list(_GRPC_OPTIONS)
         if not self._is_one_server:  # even a name with one address, since it may gain more
             options.append(("grpc.service_config", _BALANCING))
-        if (tls := self.credentials.tls) and (tls.server_name or len(self.addresses) > 1):
-            options.append(("grpc.default_authority", tls.server_name or self.addresses[0]))
+        server_name = (tls := self.credentials.tls) and tls.server_name
+        if server_name or self._pinned or (tls and len(self.addresses) > 1):
+            options.append(("grpc.default_authority", server_name or self.addresses[0]))
         if certificates:
             return grpc.secure_channel(target, certificates, options)
         return grpc.insecure_channel(target, options)
@@ -169,6 +178,12 @@ class Route:
                 f"{error}. Check {with_tls if self.credentials.tls else 'whether the server needs TLS'}."
             )
         return error
+
+
+def _numeric_target(found: Sequence[tuple[str, int]]) -> str:
+    if not any(":" in host for host, _ in found):
+        return "ipv4:" + ",".join(f"{host}:{port}" for host, port in found)
+    return "ipv6:" + ",".join(f"[{'' if ':' in host else '::ffff:'}{host}]:{port}" for host, port in found)
 
 
 def _needs_no_dns(address: str) -> bool:

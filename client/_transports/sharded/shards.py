@@ -15,7 +15,7 @@ from lossd.client._concurrency.signals import uninterrupted, wait
 from lossd.client._results import Results
 from lossd.client._transports.base import Ask, Cancel, Deliver, Request, Transport
 from lossd.protos.addresses import unix_path
-from lossd.protos.errors import Cancelled, InvalidArgument, LossdError, Unavailable, quoted
+from lossd.protos.errors import Cancelled, Conflict, InvalidArgument, LossdError, Unavailable, quoted
 from lossd.protos.shards import MOST_SHARDS, Shard
 from lossd.protos.tensors import Array
 
@@ -134,8 +134,8 @@ class Shards:
             index = (first + attempt) % self.count
             try:
                 return call(self.transports[index], deadline.left() if attempt else timeout)
-            except Unavailable as error:
-                if attempt == self.count - 1 or not deadline.left():
+            except (Unavailable, Conflict) as error:
+                if isinstance(error, Conflict) or attempt == self.count - 1 or not deadline.left():
                     raise self.blamed(index, error) from None
         raise AssertionError
 

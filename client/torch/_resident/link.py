@@ -187,6 +187,6 @@ class Link:
             if not self._place["rank"]:
                 raise
             raise NotFound(
-                f"{error} Rank 0 has put it: do all ranks connect to one address and run? Without LOSSD_ADDRESS each "
-                "starts a server of its own."
+                f"{error} Rank 0 has put it: do all ranks connect to one address and run? Without LOSSD_ADDRESS or "
+                "LOSSD_SHARDS each starts a server of its own."
             ) from None
