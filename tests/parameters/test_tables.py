@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from support.features import as_leaves, random_call, random_tables
 from support.oracle import assert_close, normal, refusal
 from support.servers import Server, run_python
@@ -93,6 +93,19 @@ def test_rowwise_adagrad_follows_its_rule(client, rng, width, is_a_head):
         weights[rows] = 0.95 * weights[rows] - 0.1 * 2 * grad[rows] / (np.sqrt(sums[rows, None]) + 1e-8)
     assert_close(client.get(table), weights, at_least=100)
     assert_close(client.get_optimizer_state(table).arrays["sum"], sums, at_least=100)
+
+
+@pytest.mark.parametrize("width", [16, 32, 48, 64, 128])
+def test_widths_with_loops_of_their_own_train_as_any_other(unix_server, run, rng, width):
+    weights, ids, upstream = normal(rng, (9, width)), rng.integers(9, size=(3, 150)), normal(rng, (3, width))
+    grad = np.zeros(weights.shape)
+    np.add.at(grad, ids, upstream[:, None])
+    with tidy_client(unix_server.address, run) as client:
+        tables = put_all(client, [weights])
+        assert_allclose(client.embedding_bags([ids], tables), weights[ids].sum(1, "float64"), atol=1e-3)
+        add(client, tables, [ids], upstream)
+        client.step(tables, "rowwise_adagrad", lr=1)
+        assert_allclose(client.get(tables[0]), weights - grad / np.sqrt(np.square(grad).mean(1))[:, None], atol=1e-5)
 
 
 @pytest.mark.one_server

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lossd.server.kernels.backend import Update
 
 from .compiler import kernel
+from .rows import AHEAD, for_usual_widths, itemsize_of
 from .simd import tiles
 from .simd.lanes import (
     WIDTH,
@@ -22,6 +23,8 @@ from .simd.lanes import (
     is_null,
     load_before,
     maximum,
+    pointer_to,
+    prefetch,
     sqrt,
     store_before,
     where,
@@ -30,7 +33,6 @@ from .simd.lanes import (
 _ROWS = tiles.array_type(types.int64, 1)
 _NO_ROWS = np.empty(0, np.int64)
 _LEFT_OUT = {itemsize: np.empty((0, 0), f"f{itemsize}") for itemsize in (4, 8)}
-_AHEAD = 12  # rows that are on their way from memory
 
 
 @inlined
@@ -57,25 +59,37 @@ def _update_vector(update: Update, arrays: tuple[Pointer, ...], grad: Lanes, at:
 
 
 @inlined
-def _update_row(
-    update: Update, values: Pointer, seconds: Pointer, row: int, grads: Pointer, k: int, width: int
-) -> None:
+def _update_row(update: Update, values: Pointer, second: Pointer, grads: Pointer, width: int) -> None:
     """With one number of state for the row."""
     run, total, scale = tiles.run_at(0, width), cast(0, grads), cast(update.scale, grads)
     for at in range(0, width, WIDTH):
-        grad = load_before(grads, k * width + at, (k + 1) * width) * scale
+        grad = load_before(grads, at, width) * scale
         if at + WIDTH > width:
             grad = tiles.padded(grad, run, at, 0.0)
         total = fma(grad, grad, total)
-    before = update.second_floor if seconds[row] < update.second_floor else seconds[row]
-    seconds[row] = update.second_keep * before + update.second_gain / width * first(tiles.sum_across(total, run))
-    rate = cast(-update.rate / (update.root_scale * np.sqrt(seconds[row]) + update.eps), grads)
-    shrink, end = cast(update.shrink, grads), (row + 1) * width
+    before = update.second_floor if second[0] < update.second_floor else second[0]
+    second[0] = update.second_keep * before + update.second_gain / width * first(tiles.sum_across(total, run))
+    rate = cast(-update.rate / (update.root_scale * np.sqrt(second[0]) + update.eps), grads)
     for at in range(0, width, WIDTH):
-        grad = load_before(grads, k * width + at, (k + 1) * width) * scale
-        store_before(
-            values, row * width + at, end, fma(grad, rate, load_before(values, row * width + at, end) * shrink)
-        )
+        grad = load_before(grads, at, width) * scale
+        store_before(values, at, width, fma(grad, rate, load_before(values, at, width) * update.shrink))
+
+
+@for_usual_widths
+def _update_rows(
+    width: int, like: Pointer, update: Update, addresses: tuple[int, ...], rows: Pointer, count: int
+) -> None:
+    """By `_update_row`, at the addresses of the values, their state and their gradient."""
+    (values, seconds, grads), itemsize = addresses, itemsize_of(like)
+    row_bytes = width * itemsize
+    for k in range(-AHEAD, count):
+        if not is_null(rows) and k + AHEAD < count:
+            tiles.prefetch_bytes(values + rows[k + AHEAD] * row_bytes, row_bytes)
+            prefetch(seconds + rows[k + AHEAD] * itemsize)
+        if k >= 0:
+            row = k if is_null(rows) else rows[k]
+            value, second = pointer_to(values + row * row_bytes, like), pointer_to(seconds + row * itemsize, like)
+            _update_row(update, value, second, pointer_to(grads + k * row_bytes, like), width)
 
 
 @kernel(
@@ -94,22 +108,20 @@ def _optimize(
     update = Update(c[0], c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12])
     at_start, width, is_whole = tiles.elements_of, value.shape[1], not len(rows)
     arrays, grads = (at_start(value), at_start(mean), at_start(square), at_start(highest)), at_start(grad)
-    views = tiles.real_view_of(value), tiles.real_view_of(mean), tiles.real_view_of(square)
-    is_by_row = square.size and square.shape[1] != width
+    address_of, row_bytes = tiles.address_of, width * value.itemsize
+    if square.size and square.shape[1] != width:
+        addresses = address_of(value), address_of(square), address_of(grad)
+        _update_rows(width, grads, update, addresses, at_start(rows), len(grad))
+        if is_whole:
+            grad[:] = 0
+        return
     for k in range(len(grad)):
         row = k if is_whole else rows[k]
         if not is_whole:
-            upcoming = rows[min(k + _AHEAD, len(rows) - 1)]
-            tiles.prefetch_row(views[0], upcoming, width)
-            if views[1].address:
-                tiles.prefetch_row(views[1], upcoming, width)
-            if views[2].address:
-                tiles.prefetch_row(views[2], upcoming, square.shape[1])
-        if is_by_row:
-            _update_row(update, arrays[0], arrays[2], row, grads, k, width)
-            if is_whole:
-                grad[k] = 0
-            continue
+            upcoming = rows[min(k + AHEAD, len(rows) - 1)] * row_bytes
+            for address in address_of(value), address_of(mean), address_of(square):
+                if address:
+                    tiles.prefetch_bytes(address + upcoming, row_bytes)
         start, end = row * width, (row + 1) * width
         for at in range(0, width, WIDTH):
             _update_vector(update, arrays, load_before(grads, k * width + at, (k + 1) * width), start + at, end)

@@ -160,8 +160,10 @@ def run_at(start: int, length: int) -> Group:
 @inlined
 def prefetch_bytes(address: int, nbytes: int) -> None:
     """Start to load a run of memory. Past its first lines the CPU's own prefetcher takes over."""
-    for line in range(address & -64, address + min(nbytes, 512), 64):
-        prefetch(line)
+    for at in range(0, min(nbytes, 512), 64):
+        prefetch(address + at)
+    if (address | nbytes) & 63:
+        prefetch(address + nbytes - 1)
 
 
 @inlined
