@@ -30,7 +30,7 @@ class Backward:
         return self.upstream.nbytes + self.bags.ids.nbytes
 
     def is_for(self, keys: Set[Hashable]) -> bool:
-        return any(handle.key in keys for handle in self.handles)
+        return not keys.isdisjoint([handle.key for handle in self.handles])
 
     def has_other_tables(self) -> bool:
         """Which it does not add to, and which may be deleted or resized while it is held."""
@@ -100,6 +100,7 @@ def merged(several: Sequence[Backward], transport: Transport) -> Backward:
                 features.append(each.bags.feature(number))
                 parts.append(rows)
     bags, types = Bags(features, is_flat=True), {part.dtype for part in parts}
+    bags.sum_segments = several[0].bags.sum_segments
     upstream = transport.empty_input(bags.shape, types.pop() if len(types) == 1 else bags.dtype)
     size = sum(map(np.size, parts))
     np.concatenate(parts, axis=None, out=upstream[:size], casting="unsafe")

@@ -15,6 +15,7 @@ from lossd.protos.tensors import FLOATS, Array
 from ._arrays import as_array
 from ._handles import Handle, distinct
 from ._headers import call_request
+from ._segments import SumSegments, sum_segments
 from ._transports.base import Request
 
 OP = "embedding_bags"
@@ -40,11 +41,17 @@ def padded(length: int) -> int:
     return length + -length % (1 << max(0, length.bit_length() - _SIGNIFICANT_BITS))
 
 
+def _frozen(array: Array) -> Array:
+    """An engine in process then needs no copy of its own."""
+    array.setflags(write=False)
+    return array
+
+
 def _joined(parts: Sequence[Array], length: int, dtype: np.dtype[Any]) -> Array:
     joined = np.empty(padded(length), dtype)
     joined[length:] = 0
     np.concatenate(parts, axis=None, out=joined[:length], casting="unsafe")
-    return joined
+    return _frozen(joined)
 
 
 def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -55,9 +62,9 @@ def _same_or_each(values: Sequence[Any]) -> tuple[Any, ...]:
     return (values[0],) if values.count(values[0]) == len(values) else tuple(values)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=1024)
 def _spans(*counts: tuple[int, ...]) -> tuple[Spans, Array]:
-    return Spans(*counts), np.array(counts[:2], np.int64).T.copy()
+    return Spans(*counts), _frozen(np.array(counts[:2], np.int64).T.copy())
 
 
 @functools.cache
@@ -67,6 +74,10 @@ def table_name(number: int) -> str:
 
 class Bags:
     """A copy of some features. Their pooled rows lie side by side or, if `is_flat`, one feature after another."""
+
+    sum_segments: SumSegments = staticmethod(
+        sum_segments
+    )  # for sums that the client makes. The adapter has a faster one
 
     def __init__(self, features: Sequence[Feature], *, is_flat: bool = False) -> None:
         self.tables, ids, offsets, weights, self.modes, self.paddings = zip(*features, strict=True)
@@ -252,9 +263,13 @@ def single_lookup(op: str, arguments: Mapping[str, Any], *, is_backward: bool) -
     """
     given = {name: value for name, value in arguments.items() if value is not None}
     table, ids, padding_idx = given.pop("weight", None), given.pop("input", None), given.pop("padding_idx", None)
-    if op not in ("embedding", "embedding_bag") or type(table) is not Handle or 0 in table.shape:
+    if op not in ("embedding", "embedding_bag") or type(table) is not Handle:
         return None
-    if is_backward and type(given.get("sparse")) is bool:  # a resident gradient has one form
+    if 0 in table.shape or table.dtype not in FLOATS:
+        return None
+    if (
+        type(given.get("sparse")) is bool and str(given.get("mode")).lower() != "max"
+    ):  # a resident gradient has one form
         del given["sparse"]
     try:
         ids = _integers("input", ids)

@@ -1,7 +1,7 @@
 """Backward passes of lookups that are held back, so that they travel together and with the next call of their round."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 from ._backward import Backward, merged
 from ._concurrency.forks import Origin
@@ -20,9 +20,20 @@ class Held:
         self._reset()
 
     def _reset(self) -> None:
-        self._passes: list[Backward] = []
+        self._keep([])
         self._sent: dict[Backward, Request] = {}  # with tickets, so that each counts once however often it is sent
         self._lock, self._origin = threading.Lock(), Origin()
+
+    def _keep(self, passes: Iterable[Backward]) -> None:
+        kept, self._by_key, self._nbytes = list(passes), dict[Hashable, list[Backward]](), 0
+        for each in kept:
+            self._count(each)
+        self._passes = kept
+
+    def _count(self, backward: Backward) -> None:
+        self._nbytes += backward.nbytes
+        for handle in backward.handles:
+            self._by_key.setdefault(handle.key, []).append(backward)
 
     def __bool__(self) -> bool:
         if not self._origin.is_here():  # they are the parent's to send
@@ -31,18 +42,18 @@ class Held:
 
     def add(self, backward: Backward, transport: Transport) -> bool:
         """A copy of it, unless too much is held."""
-        is_first = not self
-        keys = {handle.key for handle in backward.handles}
-        repeats = [each.nbytes for each in self._passes if each.is_for(keys)]
-        if repeats and (len(repeats) >= _MOST_REPEATS or sum(repeats, backward.nbytes) > _MOST_REPEATED_BYTES):
+        is_first, nbytes = not self, backward.nbytes
+        repeats = {each: each.nbytes for handle in backward.handles for each in self._by_key.get(handle.key, ())}
+        if repeats and (len(repeats) >= _MOST_REPEATS or sum(repeats.values(), nbytes) > _MOST_REPEATED_BYTES):
             return False
-        if sum([each.nbytes for each in self._passes], backward.nbytes) > _MOST_BYTES:
+        if self._nbytes + nbytes > _MOST_BYTES:
             return False
         # A single feature waits to be joined with others, and its rows are summed then.
         summed = backward.for_network(transport) if len(backward.bags.tables) > 1 else None
         copy = summed or backward.copied(transport.empty_input if is_first else transport.empty)
         with self._lock:
             self._passes.append(copy)
+            self._count(copy)
         return True
 
     def handles(self) -> list[Handle]:
@@ -67,7 +78,7 @@ class Held:
             return []
         keys = {each.key for each in handles}
         with self._lock:
-            chosen = [each for each in self._passes if each.is_for(keys)]
+            chosen = dict.fromkeys(each for each in self._passes if each.is_for(keys))
             calls = {each: self._sent[each] for each in chosen if each in self._sent}
             unsent = [each for each in chosen if each not in calls]
             for dtype in dict.fromkeys(each.bags.dtype for each in unsent):
@@ -77,13 +88,13 @@ class Held:
                 if len(alike) > 1 or len(whole.bags.tables) == 1:
                     whole = whole.for_network(transport) or whole
                 calls[whole] = request_of(whole)
-            self._passes = [*[each for each in self._passes if not each.is_for(keys)], *calls]
+            self._keep([*[each for each in self._passes if each not in chosen], *calls])
             self._sent |= calls
         return list(calls.items())
 
     def remove(self, backward: Backward) -> None:
         with self._lock:
-            self._passes = [each for each in self._passes if each is not backward]
+            self._keep(each for each in self._passes if each is not backward)
             self._sent.pop(backward, None)
 
     def drop(self, handles: Iterable[Handle], *, was_sent_along: bool = False) -> None:
@@ -98,4 +109,4 @@ class Held:
                 for handle in others if was_sent and not was_sent_along else ():
                     handle.is_in_doubt = True
                 each.handles = [] if was_sent else others
-            self._passes = [each for each in self._passes if each.handles]
+            self._keep(each for each in self._passes if each.handles)

@@ -54,8 +54,7 @@ def look_up(session: Session, bags: Bags, timeout: float | None) -> Array:
     is_network = transport.distance is Distance.NETWORK
     if is_network and (repeats := Repeats.of(bags)):
         rows = transport.compute(repeats.bags.request(narrow=True), seconds).output
-        repeats.pool(rows, pooled := transport.empty(bags.shape, bags.dtype))
-        return pooled
-    pooled = transport.compute(bags.request(narrow=is_network), seconds).output
+        return repeats.pool(rows, transport.empty(bags.shape, bags.dtype))
+    pooled: Array = transport.compute(bags.request(narrow=is_network), seconds).output
     bags.is_valid = True
     return pooled

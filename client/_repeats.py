@@ -1,8 +1,10 @@
 """Lookups in which each distinct row travels once, for a network. The client then pools rows and sums gradients."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from lossd.protos.framing import LARGE_BYTES
 from lossd.protos.tensors import Array
 
 from ._bags import Bags, Feature
-from ._segments import Segments, sum_segments
+from ._segments import Segments
 
 _SAMPLE = 3  # ids for each bag, which mostly show already that long bags have more distinct rows than there are bags
 
@@ -36,90 +38,124 @@ def _has_fewer_rows(bags: Bags, number: int) -> bool:
     return _count_distinct(ids[: _SAMPLE * count]) <= count and _count_distinct(ids) <= count
 
 
-class _Width:
-    """The features of one width. The `chosen` ones travel as their distinct rows, and the others follow as they are.
+class _Terms:
+    """The terms of some features' pooled rows, in the order of those rows, whichever ids they hold.
 
-    Bags are counted through those features in that order, and `places` has each one's row among the pooled rows.
+    A feature that travels as its distinct rows has a term for each id. Any other has one for each bag, its pooled row.
+    A term's key holds, from the highest bits down, its feature, its id or else its bag, and its own number.
     """
 
+    def __init__(self, features: Sequence[tuple[int, Array, bool]], *, side_by_side: bool) -> None:
+        """Each feature's first id among the call's, the bounds of its bags from there, and whether its rows travel."""
+        counts = [len(bounds) - 1 for _, bounds, _ in features]
+        starts = np.concatenate([first + bounds[:-1] for first, bounds, _ in features])
+        lengths = np.concatenate([np.diff(bounds) for _, bounds, _ in features])
+        numbers, bags = np.repeat(np.arange(len(counts)), counts), np.concatenate(list(map(np.arange, counts)))
+        if side_by_side:
+            starts, lengths, numbers, bags = (
+                each.reshape(len(counts), -1).T.reshape(-1) for each in (starts, lengths, numbers, bags)
+            )
+        has_ids = np.array([is_chosen for *_, is_chosen in features])[numbers]
+        lengths[~has_ids] = 1
+        self.bounds = np.concatenate([[0], np.cumsum(lengths)])
+        self.owners, own = np.repeat(np.arange(len(lengths)), lengths), np.arange(self.bounds[-1])
+        self.features = numbers[self.owners]
+        self.places = np.where(has_ids, starts - self.bounds[:-1], -self.bounds[:-1])[self.owners] + own  # of their ids
+        self.id_shift, self.feature_shift = len(own).bit_length(), 63 - len(counts).bit_length()
+        self._id_units = has_ids[self.owners].astype(np.int64) << self.id_shift
+        self._rest = (numbers << self.feature_shift | np.where(has_ids, 0, bags) << self.id_shift)[self.owners] | own
+
+    def keys(self, ids: Array) -> Array:
+        """From the ids at its `places`."""
+        keys: Array = ids * self._id_units
+        keys += self._rest
+        return keys
+
+
+def _equal_bounds(bags: int, ids: int) -> Array:
+    return np.arange(bags + 1) * (ids // max(1, bags))
+
+
+@functools.lru_cache(maxsize=32)
+def _terms_of_equal_bags(*features: tuple[int, int, int, bool], side_by_side: bool) -> _Terms:
+    """Each feature's first id, its numbers of bags and of ids, and whether its rows travel. Steps repeat those."""
+    bounded = [(first, _equal_bounds(bags, ids), is_chosen) for first, bags, ids, is_chosen in features]
+    return _Terms(bounded, side_by_side=side_by_side)
+
+
+def _terms_of(bags: Bags, numbers: Sequence[int], chosen: Sequence[bool]) -> _Terms:
+    spans, side_by_side = bags.spans, len(numbers) == len(bags.widths) and not bags.is_flat
+    features = [(spans.first_ids[n], spans.bags[n], spans.ids[n], own) for n, own in zip(numbers, chosen, strict=True)]
+    if (offsets := bags.offsets) is None:
+        return _terms_of_equal_bags(*features, side_by_side=side_by_side)
+    bounded = [
+        (
+            first,
+            np.append(offsets[spans.offsets_of(n)], ids) if spans.has_offsets[n] else _equal_bounds(count, ids),
+            own,
+        )
+        for n, (first, count, ids, own) in zip(numbers, features, strict=True)
+    ]
+    return _Terms(bounded, side_by_side=side_by_side)
+
+
+class _Width:
+    """The features of one width, whose terms one sort groups by the row that travels."""
+
     def __init__(self, bags: Bags, numbers: Sequence[int]) -> None:
-        spans, self.numbers, self.width = bags.spans, numbers, bags.widths[numbers[0]]
-        chosen = [number for number in numbers if _has_fewer_rows(bags, number)]
-        others = sorted(set(numbers).difference(chosen))
-        order, counts = chosen + others, [spans.bags[number] for number in numbers]
-        if len(numbers) == len(bags.widths) and not bags.is_flat:
-            self._places = (np.array(order)[:, None] + np.arange(counts[0]) * len(numbers)).reshape(-1)
-        else:
-            first = dict(zip(numbers, itertools.accumulate(counts, initial=0), strict=False))
-            self._places = np.concatenate([np.arange(first[each], first[each] + spans.bags[each]) for each in order])
-        self.features: list[Feature] = []
-        self._lengths = self._owners = self._order = self._firsts = np.empty(0, np.int64)
-        self._factors: Array | None = None
-        if chosen:
-            self._group(bags, chosen)
-        self._other_bags = len(self._places) - len(self._lengths)
-        self.features += map(bags.feature, others)
-        self.pooled_rows, self.rows = len(self._places), len(self._firsts) + self._other_bags
+        self.numbers, self.width, self._sum = numbers, bags.widths[numbers[0]], bags.sum_segments
+        chosen = [_has_fewer_rows(bags, number) for number in numbers]
+        self._terms = terms = _terms_of(bags, numbers, chosen)
 
-    def _group(self, bags: Bags, chosen: Sequence[int]) -> None:
-        spans = bags.spans
-        counts, sizes = [spans.bags[each] for each in chosen], [spans.ids[each] for each in chosen]
-        lengths = np.repeat([size // count for size, count in zip(sizes, counts, strict=True)], counts)
-        for number, first in zip(chosen, itertools.accumulate(counts, initial=0), strict=False):
-            if spans.has_offsets[number] and bags.offsets is not None:
-                starts = bags.offsets[spans.offsets_of(number)]
-                lengths[first : first + len(starts)] = np.diff(starts, append=spans.ids[number])
-        parts = [spans.ids_of(each) for each in chosen]
-        ids, owners = np.concatenate([bags.ids[part] for part in parts]), np.repeat(np.arange(len(lengths)), lengths)
-        factors = None
-        if bags.weights is not None and any(bags.is_weighted[each] for each in chosen):
-            factors = np.concatenate([bags.weights[part] for part in parts])
+        def for_terms(values: Sequence[Any], others: Any) -> Array:
+            """Their features' values, where those are chosen."""
+            return np.array([values[n] if own else others for n, own in zip(numbers, chosen, strict=True)])[
+                terms.features
+            ]
 
-        # Ids of all these tables in one range, so that one sort groups them.
-        bases = np.array(list(itertools.accumulate([bags.heights[each] for each in chosen], initial=0)))
-        keys = ids + np.repeat(bases[:-1], sizes)
+        ids = bags.ids.take(terms.places)
+        keys, self._bounds = terms.keys(ids), terms.bounds
+        self._kept: Array | slice = slice(None)  # the terms that are no padding
         if max(bags.paddings) >= 0:
-            kept = ids != np.repeat([bags.paddings[each] for each in chosen], sizes)
-            keys, owners, factors = keys[kept], owners[kept], None if factors is None else factors[kept]
-            lengths = np.bincount(owners, minlength=len(lengths))
-        if "mean" in bags.modes and lengths.max() > 1:
-            divisors = np.where(np.repeat([bags.modes[each] == "mean" for each in chosen], counts), lengths, 1)
-            factors = ((1 if factors is None else factors) / divisors[owners]).astype(bags.dtype)
-        shift = len(keys).bit_length()
-        keys <<= shift
-        keys |= np.arange(len(keys))
+            self._kept = np.flatnonzero(ids != for_terms(bags.paddings, -1))
+            keys, self._bounds = keys[self._kept], np.searchsorted(self._kept, terms.bounds)
+        self._factors: Array | None = None
+        if bags.weights is not None and any(itertools.compress(map(bags.is_weighted.__getitem__, numbers), chosen)):
+            self._factors = np.where(for_terms(bags.is_weighted, False), bags.weights.take(terms.places), 1)
+        if "mean" in bags.modes and (lengths := np.diff(self._bounds)).max(initial=0) > 1:
+            is_mean = for_terms([mode == "mean" for mode in bags.modes], False)
+            divisors = np.where(is_mean, np.maximum(lengths, 1)[terms.owners], 1)
+            self._factors = ((1 if self._factors is None else self._factors) / divisors).astype(bags.dtype)
+
         keys.sort()
-        self._order = keys & ((1 << shift) - 1)
-        keys >>= shift
-        is_first = np.ones(len(keys), bool)
-        np.not_equal(keys[1:], keys[:-1], out=is_first[1:])
-        self._firsts, self._lengths, self._owners, self._factors = np.flatnonzero(is_first), lengths, owners, factors
+        self._order = keys & ((1 << terms.id_shift) - 1)
+        keys >>= terms.id_shift
+        is_bound = np.ones(len(keys) + 1, bool)
+        np.not_equal(keys[1:], keys[:-1], out=is_bound[1:-1])
+        self._row_bounds = np.flatnonzero(is_bound)
+        distinct, id_bits = keys[self._row_bounds[:-1]], terms.feature_shift - terms.id_shift
+        cuts = np.searchsorted(distinct, np.arange(len(numbers) + 1) << id_bits).tolist()
+        rows = (distinct & ((1 << id_bits) - 1))[:, None]
+        self.features = [
+            Feature(bags.tables[number], rows[low:high]) if is_chosen else bags.feature(number)
+            for number, is_chosen, low, high in zip(numbers, chosen, cuts, cuts[1:], strict=False)
+        ]
+        self.pooled_rows, self.rows = len(self._bounds) - 1, len(distinct)
 
-        distinct = keys[self._firsts]
-        cuts = np.searchsorted(distinct, bases)
-        rows = (distinct - np.repeat(bases[:-1], np.diff(cuts)))[:, None]
-        for number, (low, high) in zip(chosen, itertools.pairwise(cuts.tolist()), strict=True):
-            self.features.append(Feature(bags.tables[number], rows[low:high]))
-
-    def pool(self, rows: Array, out: Array) -> None:
-        terms, distinct = len(self._order), len(self._firsts)
-        picks = np.empty(terms + self._other_bags, np.int64)
-        picks[self._order] = np.repeat(np.arange(distinct), np.diff(self._firsts, append=terms))
-        picks[terms:] = np.arange(distinct, self.rows)
-        own = np.concatenate([self._lengths, np.ones(self._other_bags, np.int64)])
-        starts, lengths = np.empty_like(own), np.empty_like(own)
-        starts[self._places], lengths[self._places] = np.cumsum(own) - own, own
-        sum_segments(rows, Segments(picks, self._with_ones(self._factors), starts, lengths), out)
+    def pool(self, rows: Array, out: Array) -> Array:
+        picks = np.empty(len(self._terms.owners), np.int64)
+        picks[self._order] = np.repeat(np.arange(self.rows), np.diff(self._row_bounds))
+        return self._sum(rows, Segments(picks[self._kept], self._factors_of(self._kept), self._bounds), out)
 
     def sum_by_row(self, upstream: Array, out: Array) -> None:
-        terms = len(self._order)
-        picks = np.concatenate([self._places[self._owners[self._order]], self._places[len(self._lengths) :]])
-        bounds = np.concatenate([self._firsts, np.arange(terms, len(picks) + 1)])
-        factors = self._with_ones(None if self._factors is None else self._factors[self._order])
-        sum_segments(upstream, Segments(picks, factors, bounds[:-1], np.diff(bounds)), out)
+        picks = self._terms.owners.take(self._order)
+        if (
+            sums := self._sum(upstream, Segments(picks, self._factors_of(self._order), self._row_bounds), out)
+        ) is not out:
+            out[...] = sums
 
-    def _with_ones(self, factors: Array | None) -> Array | None:
-        return None if factors is None else np.concatenate([factors, np.ones(self._other_bags, factors.dtype)])
+    def _factors_of(self, terms: Array | slice) -> Array | None:
+        return None if self._factors is None else self._factors[terms]
 
 
 class Repeats:
@@ -139,9 +175,13 @@ class Repeats:
     @classmethod
     def _find(cls, bags: Bags) -> "Repeats | None":
         elements = sum(count * width for count, width in zip(bags.spans.bags, bags.widths, strict=True))
-        keys = sum(bags.heights) << len(bags.ids).bit_length()
+        all_bags = sum(bags.spans.bags)
+        key_bits = sum(
+            n.bit_length() for n in (len(bags.widths), max(all_bags, *bags.heights), len(bags.ids) + all_bags)
+        )
         is_alike = all(table.dtype == bags.dtype and table.shape[1] for table in bags.tables)
-        if elements * bags.dtype.itemsize < LARGE_BYTES or keys >= 2**63 or not is_alike or not bags.is_valid:
+        is_large = elements * bags.dtype.itemsize >= LARGE_BYTES and len(bags.ids)
+        if not (is_large and key_bits <= 63 and is_alike and bags.is_valid):
             return None
         by_width: dict[int, list[int]] = {}
         for number, width in enumerate(bags.widths):
@@ -149,15 +189,15 @@ class Repeats:
         repeats = cls(bags, [_Width(bags, numbers) for numbers in by_width.values()])
         return repeats if repeats.bags.shape[0] < elements else None
 
-    def pool(self, flat: Array, out: Array) -> None:
-        """Fill the original's output from that of `bags`."""
+    def pool(self, flat: Array, out: Array) -> Array:
+        """The original's output from that of `bags`, in `out` or in a new array like it."""
         for each, rows in zip(self._widths, self._rows_in(flat), strict=True):
-            if len(self._widths) == 1:
-                each.pool(rows, out.reshape(-1)[: each.pooled_rows * each.width].reshape(-1, each.width))
-                continue
-            each.pool(rows, pooled := np.empty((each.pooled_rows, each.width), out.dtype))
+            if len(self._widths) == 1 and not self._original.is_flat:
+                return each.pool(rows, out.reshape(-1, each.width)).reshape(out.shape)
+            pooled = each.pool(rows, np.empty((each.pooled_rows, each.width), out.dtype))
             for part in self._parts_of(each, out):
                 part[...], pooled = pooled[: len(part)], pooled[len(part) :]
+        return out
 
     def sum_by_row(self, upstream: Array, flat: Array) -> None:
         """Fill the upstream gradient of `bags` from the original's."""

@@ -11,10 +11,12 @@ from torch import Tensor
 from lossd.client._bags import OP, Bags, bags_of
 from lossd.client._client import Client
 from lossd.protos.errors import InvalidArgument
+from lossd.protos.tensors import Array
 
 from ._autograd import Rule, Tensors
 from ._compile import eager
 from ._resident.view import View
+from ._segments import sum_segments
 from ._tensors import to_tensor
 
 _CPU = torch.device("cpu")
@@ -115,6 +117,11 @@ def _weights_name(number: int) -> str:
     return f"per_sample_weights_{number}"
 
 
+def pool(rule: Rule, bags: Bags) -> Array:
+    bags.sum_segments = sum_segments
+    return rule.client.embedding_bags(bags, bags.tables, timeout=rule.timeout)  # type: ignore[arg-type]
+
+
 class _BagsRule(Rule):
     """The backward pass uses the forward pass's copy of the ids, so they may change in between."""
 
@@ -124,8 +131,7 @@ class _BagsRule(Rule):
         (given, mode, padding_idx), handles = self.arguments, list(self.attributes.values())
         del self.arguments
         self._bags = bags_of(given, handles, mode, padding_idx)
-        pooled = self.client.embedding_bags(self._bags, handles, timeout=self.timeout)  # type: ignore[arg-type]
-        return {"output": to_tensor(pooled, _CPU)}, saved
+        return {"output": to_tensor(pool(self, self._bags), _CPU)}, saved
 
     def backward(self, upstream: Tensor, saved: Tensors) -> dict[str, Tensor]:
         bags = self._bags

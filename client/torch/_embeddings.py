@@ -1,18 +1,22 @@
 """embedding, embedding_bag and one_hot."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lossd.client._arrays import as_array
+from lossd.client._bags import OP, Bags, single_lookup
 from lossd.client._client import Client
 
-from ._autograd import Rule
+from ._autograd import Rule, Tensors
+from ._bags import pool
 from ._compile import eager
 from ._internals import renorm_rows
 from ._resident.proxy import implements
 from ._resident.view import View
-from ._tensors import tensor_of
+from ._tensors import tensor_of, to_tensor
 
 
 @implements(torch.nn.functional.embedding)
@@ -32,7 +36,9 @@ def embedding(
     """`torch.nn.functional.embedding` on the service. `max_norm` rescales the rows of `weight` in place."""
     attributes = {"padding_idx": padding_idx, "scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
     inputs = {"input": tensor_of("input", input, "integer"), "weight": tensor_of("weight", weight, "float")}
-    return _look_up(Rule("embedding", attributes, client, timeout), inputs, max_norm, norm_type, reads_table=False)
+    return _look_up(
+        _LookupRule("embedding", attributes, client, timeout), inputs, max_norm, norm_type, reads_table=False
+    )
 
 
 @implements(torch.nn.functional.embedding_bag)
@@ -66,7 +72,7 @@ def embedding_bag(
         if value is not None:
             inputs[name] = tensor_of(name, value, elements)
     reads_table = str(mode).lower() == "max" or getattr(per_sample_weights, "requires_grad", False)
-    return _look_up(Rule("embedding_bag", attributes, client, timeout), inputs, max_norm, norm_type, reads_table)
+    return _look_up(_LookupRule("embedding_bag", attributes, client, timeout), inputs, max_norm, norm_type, reads_table)
 
 
 @eager
@@ -77,6 +83,27 @@ def one_hot(
     rule = Rule("one_hot", {"num_classes": num_classes}, client, timeout)
     output: Tensor = rule.apply({"input": tensor_of("input", tensor, "integer")})
     return output
+
+
+class _LookupRule(Rule):
+    """A lookup in a resident table is one feature of embedding_bags if it can be, and is then read and checked once."""
+
+    _bags: Bags | None = None
+
+    def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
+        if not (single := single_lookup(self.op, {**inputs, **self.attributes}, is_backward=False)):
+            return super().forward(inputs, saved)
+        bags, shape = single
+        if self.op == "embedding_bag" or self.attributes["padding_idx"] is None:  # whose row only Backward leaves out
+            self._bags = bags
+        device = inputs.get("per_sample_weights", inputs["input"]).device
+        return {"output": to_tensor(pool(self, bags).reshape(shape), device)}, saved
+
+    def call_accumulate(self, upstream: Tensor, saved: Tensors, names: Sequence[str]) -> None:
+        if (bags := self._bags) is None or bags.heights[0] != bags.tables[0].shape[0]:
+            return super().call_accumulate(upstream, saved, names)
+        rows = as_array("grad_output", upstream, "float").reshape(bags.shape)
+        return self.client.accumulate(OP, rows, inputs=bags, defer=True, timeout=self.timeout)
 
 
 def _look_up(rule: Rule, inputs: dict[str, Any], max_norm: float | None, norm_type: float, reads_table: bool) -> Tensor:

@@ -99,7 +99,8 @@ class Engine:
             plan = call.check(header)
             call.admit(plan.input_bytes + plan.result_bytes)
             arrays = list(map(_as_kernels_read_it, inputs))
-            call.start(arrays, list(map(self.memory.allocate, plan.results)), plan.integer_inputs)
+            exposed = [place for place in plan.integer_inputs if _may_change(arrays[place])]
+            call.start(arrays, list(map(self.memory.allocate, plan.results)), exposed)
             self.scheduler.dispatch()
         except Exception as error:
             call.fail(error)
@@ -112,6 +113,10 @@ def _as_kernels_read_it(array: Array) -> Array:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _may_change(array: Array) -> bool:
+    return array.flags.writeable or not array.flags.owndata
 
 
 async def _infer_shape(request: pb.InferShapeRequest) -> pb.InferShapeResponse:

@@ -118,10 +118,10 @@ class Features:
             yield fused.pooling(self._loops, bags, tables, *layout.pooling)
         for number in self.others:
             out = self._rows_of(number, layout, bags.pooled)
-            yield from self._lookups(number, layout, arrays).forward(
-                {"output": (rows := np.empty_like(out, order="C"))}
-            )
-            out[...] = rows
+            rows = out if out.flags.c_contiguous else np.empty_like(out, order="C")
+            yield from self._lookups(number, layout, arrays).forward({"output": rows})
+            if rows is not out:
+                out[...] = rows
 
     def _backward(self, layout: Layout, bags: fused.Bags, arrays: Arrays, results: Mapping[str, Any]) -> Stages:
         users: dict[RowSums, list[int]] = {}
