@@ -74,7 +74,7 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 bench-%: .venv/test
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
-bench-tables: .venv/trainers
+bench-tables bench-table_limits: .venv/trainers
 
 .venv/examples: .venv/test
 	$(PIP) --editable '.[examples]'

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch's tensors then have huge pages, as lossd's tables do
+
 import torch
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode, EmbeddingLocation
@@ -37,6 +39,8 @@ class Tables:
             stochastic_rounding=False,
             bounds_check_mode=BoundsCheckMode.NONE,
         )
+
+    use_threads = staticmethod(torch.set_num_threads)
 
     def write(self, table, ids, values):
         self._bags.split_embedding_weights()[table][ids] = values

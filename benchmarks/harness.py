@@ -148,9 +148,9 @@ def check_equal(ours, theirs, tolerance=1e-4):
         np.testing.assert_allclose(mine.astype(np.float32), other, rtol=tolerance, atol=slack)
 
 
-def latency(call):
+def latency(call, turn=SECONDS_A_TURN):
     """The median seconds of calls made one after another for a turn."""
-    seconds, ends = [], time.perf_counter() + SECONDS_A_TURN
+    seconds, ends = [], time.perf_counter() + turn
     while len(seconds) < 2 or time.perf_counter() < ends:
         started = time.perf_counter()
         call()

@@ -1,6 +1,7 @@
 """A training step of 26 embedding tables through the adapter, against FBGEMM and PyTorch on the same cores.
 
-A step is the lookup, the backward pass from a given upstream gradient, and the update. Arguments choose among SECTIONS.
+A step is the lookup, the backward pass from a given upstream gradient, and the update.
+The first argument names one of SECTIONS, and further ones choose among its rows by the start of their labels.
 """
 
 import contextlib
@@ -29,10 +30,12 @@ from harness import (
 
 import lossd.client.torch as remote
 from lossd.cli.tables import MULTI_HOT, ONE_HOT, ROWS, WIDTH, batches, capped
-from lossd.client import Normal, connect
+from lossd.client import Uniform, connect
 
 DISTINCT_BATCHES = 16  # in turn, so that a step does not find its rows in the caches
 CHECKED_STEPS = 3
+SECONDS_A_TURN = 0.15
+THREADS = torch.get_num_threads()
 KINDS = {
     each.__name__: each
     for each in (remote.RowWiseAdagrad, torch.optim.Adagrad, torch.optim.SGD, torch.optim.SparseAdam)
@@ -47,6 +50,7 @@ class Workload(NamedTuple):
     uniform: bool = False
     optimizer: str = "RowWiseAdagrad"
     one_by_one: bool = False  # as modules look their tables up after `offload`
+    against_pytorch: bool = False  # and its sparse gradients, in place of FBGEMM
 
     def settings(self):
         return {"lr": 0.01} | ({} if self.optimizer == "SGD" else {"eps": 1e-3})
@@ -62,6 +66,8 @@ class PyTorchTables:
     def __init__(self, work, tables):
         self.tables, self._optimizer = tables, KINDS[work.optimizer](tables, **work.settings())
         self._one_by_one = work.one_by_one or not isinstance(tables[0], remote.Parameter)
+
+    use_threads = staticmethod(torch.set_num_threads)
 
     def write(self, table, ids, values):
         self.tables[table].data[ids] = values
@@ -85,14 +91,14 @@ def fbgemm_step(tables, batch, upstream):
 
 
 def resident(work, client):
-    drawn = [Normal((height, work.width), std=0.01) for height in work.rows]
+    drawn = [Uniform((height, work.width), -0.01, 0.01) for height in work.rows]
     return PyTorchTables(work, [remote.Parameter(str(n), each, client=client) for n, each in enumerate(drawn)])
 
 
 def peer_for(work, transport):
     """Its name, its tables, its step, and how it wants a batch."""
-    if work.optimizer not in fbgemm_peer.OPTIMIZERS:  # which has no Adam on the CPU
-        tables = PyTorchTables(work, [torch.randn(height, work.width).requires_grad_() for height in work.rows])
+    if work.against_pytorch:
+        tables = PyTorchTables(work, [torch.rand(height, work.width).requires_grad_() for height in work.rows])
         return "PyTorch sparse", tables, tables.step, list
     name, kind = (
         ("FBGEMM behind RPC", fbgemm_peer.RemoteTables) if transport == "tcp" else ("FBGEMM", fbgemm_peer.Tables)
@@ -115,7 +121,12 @@ def in_turn(step, inputs, upstream):
     return lambda: step(next(cycle), upstream)
 
 
-def compare(work, transport, label=""):
+def turn_of(step, tables, threads):
+    tables.use_threads(threads)
+    return latency(step, SECONDS_A_TURN)
+
+
+def compare(work, transport, label, rounds):
     with client_on(transport) as client:
         ours, (name, theirs, their_step, pack) = resident(work, client), peer_for(work, transport)
         for number, (batch, shape) in enumerate(BATCHES.items()):
@@ -128,33 +139,46 @@ def compare(work, transport, label=""):
                     check_equal(*[[step()] for step in steps])
             for step in steps * DISTINCT_BATCHES:
                 step()
-            times = alternate(*[functools.partial(latency, step) for step in steps], rounds=5)
-            print_comparison(f"{label}{batch}, {TRANSPORTS[transport]}", name, *times)
+            own, *peers = alternate(
+                functools.partial(turn_of, steps[0], ours, THREADS),
+                *[functools.partial(turn_of, steps[1], theirs, threads) for threads in (1, THREADS)],
+                rounds=rounds,
+            )
+            print_comparison(f"{label}{batch}, {TRANSPORTS[transport]}", name, own, min(peers, key=statistics.median))
+
+
+def compare_all(variants, chosen, rounds=3):
+    print_heading("Work", "Peer", "lossd", "Peer's time", "Ratio (range over rounds)")
+    with fbgemm_peer.rpc_server(), torch.sparse.check_sparse_tensor_invariants(False):
+        for (label, work), transport in itertools.product(variants.items(), TRANSPORTS):
+            if label.startswith(chosen or ""):
+                compare(work, transport, label and f"{label}, ", rounds)
 
 
 def headline():
-    for transport in TRANSPORTS:
-        compare(Workload(), transport)
+    compare_all({"": Workload()}, (), rounds=7)
 
 
-def nearby():
+def nearby(*chosen):
     variants = {
-        "largest tables of 50,000 rows": Workload(rows=capped(50_000)),
-        "largest tables of 3,000,000 rows": Workload(rows=capped(3_000_000)),
+        "50,000 rows": Workload(rows=capped(50_000)),
+        "3,000,000 rows": Workload(rows=capped(3_000_000)),
         "width 16": Workload(width=16),
         "width 128": Workload(width=128),
         "uniform ids": Workload(uniform=True),
     }
-    for (label, work), transport in itertools.product(variants.items(), TRANSPORTS):
-        compare(work, transport, f"{label}, ")
+    compare_all(variants, chosen)
 
 
-def others():
-    variants = {name: Workload(optimizer=name) for name in ("Adagrad", "SGD", "SparseAdam")}
-    for (label, work), transport in itertools.product(
-        (variants | {"one by one": Workload(one_by_one=True)}).items(), TRANSPORTS
-    ):
-        compare(work, transport, f"{label}, ")
+def others(*chosen):
+    variants = {
+        "Adagrad": Workload(optimizer="Adagrad"),
+        "SGD": Workload(optimizer="SGD"),
+        "SparseAdam": Workload(optimizer="SparseAdam", against_pytorch=True),  # FBGEMM has no Adam on the CPU
+        "one by one": Workload(one_by_one=True),
+        "offloaded Adagrad": Workload(optimizer="Adagrad", one_by_one=True, against_pytorch=True),
+    }
+    compare_all(variants, chosen)
 
 
 def _rank(rank, world_size, port, address, results):
@@ -189,7 +213,5 @@ def ranks():
 SECTIONS = {each.__name__: each for each in (headline, nearby, others, ranks)}
 
 if __name__ == "__main__":
-    print_heading("Work", "Peer", "lossd", "Peer's time", "Ratio (range over rounds)")
-    with fbgemm_peer.rpc_server(), torch.sparse.check_sparse_tensor_invariants(False):
-        for section in sys.argv[1:] or ["headline"]:
-            SECTIONS[section]()
+    section, *labels = sys.argv[1:] or ["headline"]
+    SECTIONS[section](*labels)
