@@ -535,10 +535,12 @@ class CheckpointInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., bytes: _Optional[int] = ..., saved: _Optional[float] = ...) -> None: ...
 
 class ListCheckpointsRequest(_message.Message):
-    __slots__ = ("run",)
+    __slots__ = ("run", "checkpoint")
     RUN_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     run: str
-    def __init__(self, run: _Optional[str] = ...) -> None: ...
+    checkpoint: str
+    def __init__(self, run: _Optional[str] = ..., checkpoint: _Optional[str] = ...) -> None: ...
 
 class ListCheckpointsResponse(_message.Message):
     __slots__ = ("checkpoints", "saves", "is_saving")

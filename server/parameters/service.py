@@ -88,9 +88,6 @@ class ParameterService:
         else:
             await restarts.save_unsaved_runs(self._store, self._checkpoints, self._folder, patience)
 
-    def has_live_clients(self) -> bool:
-        return self._heartbeats.is_heard()
-
     def close(self) -> None:
         self._claims.close()
         self._held.close()

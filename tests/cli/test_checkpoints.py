@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support.servers import Server
-from support.tables import add_ones, new_table, train
+from support.tables import add_ones, new_table, tidy_client, train
 from typer.testing import CliRunner
 
 from lossd.cli.app import app
@@ -117,3 +117,28 @@ def test_prune_keeps_each_runs_newest_and_those_with_a_name(tmp_path):
     assert left().keys() == {("a", "named"), ("a", saved["a"][2]), ("b", saved["b"][2])}
     lossd("prune", tmp_path, "--keep", 1, "--named")
     assert left().keys() == {("a", saved["a"][2]), ("b", saved["b"][2])}
+
+
+def test_parts_are_listed_verified_joined_and_pruned_as_one_checkpoint(three_shards, tmp_path, rng):
+    arrays = {"table": rng.standard_normal((400_001, 3), np.float32), "scalar": np.array(2.0)}
+    with tidy_client(three_shards.address, "parts") as client:
+        handles = [client.put(name, array) for name, array in arrays.items()]
+        older, newer = client.save_once(handles[1]), client.save_once(handles)
+    folder = shutil.move(Path(three_shards.state_dir, "run-parts"), tmp_path).rpartition("/")[0]
+    reports = [json.loads(line) for line in lossd("list", folder, "--json").splitlines()]
+    assert [(each["checkpoint"], each["parts"], len(each["files"])) for each in reports] == [
+        (older, 3, 3),
+        (newer, 3, 3),
+    ]
+    assert lossd("verify", folder).count("match their checksums") == 6
+    lossd("export", folder, newer, "-o", tmp_path / "out")
+    np.testing.assert_equal(load_file(tmp_path / "out"), arrays)
+    assert lossd("prune", folder, "--keep", 1).count(f"deleted run-parts/{older}") == 3
+
+    Path(reports[1]["files"][1]).unlink()
+    assert "2 of 3" in lossd("list", folder)
+    assert "has only 2 of its 3 parts" in lossd("verify", folder, status=1)
+    lossd("verify", folder, "--partial")
+    assert "1-of-3.safetensors is missing" in lossd("export", folder, newer, "-o", tmp_path / "out", status=1)
+    lossd("delete", folder, newer)
+    assert "holds no checkpoint" in lossd("list", folder)

@@ -21,8 +21,6 @@ from support.training import OPTIMIZERS, Model, batch
 
 from lossd.client import AlreadyExists, Conflict, Normal, NotFound, StorageError, Unavailable, connect
 
-pytestmark = pytest.mark.one_server
-
 VERSION_1 = Path(__file__).with_name("version-1")
 FIXTURE = VERSION_1 / "by-numpy.safetensors"
 
@@ -33,8 +31,11 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def device_server(device, folder):
-    """It can write no file over 1 MiB, which is how a full disk looks to it."""
+def device_server(request, device, folder):
+    """A single server can write no file over 1 MiB, which is how a full disk looks to it."""
+    if device == "shards":
+        yield request.getfixturevalue("three_shards")
+        return
     flags = "--state-dir", folder / device, "--memory-limit", "200MiB"
     with Server(*flags) if device == "cpu" else gpu_server(*flags, real=device == "gpu") as server:
         psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_FSIZE, (2**20, 2**20))
@@ -75,6 +76,7 @@ def test_a_run_that_goes_back_to_a_checkpoint_equals_an_unbroken_one(client):
     torch.testing.assert_close(model.values(), unbroken(4))
 
 
+@pytest.mark.one_server
 def test_every_kind_of_tensor_is_kept_in_a_file_that_safetensors_opens(client, device_server, run, rng):
     arrays = {
         "__metadata__": normal(rng, (), "float16"),
@@ -94,6 +96,7 @@ def test_every_kind_of_tensor_is_kept_in_a_file_that_safetensors_opens(client, d
         assert file.metadata()["lossd.version"] == "2"
 
 
+@pytest.mark.one_server
 def test_names_never_become_paths(device_server):
     with connect(device_server.address, run="../..") as client:
         client.put("t", [1.0])
@@ -115,6 +118,7 @@ def test_what_can_be_trained_can_be_saved_however_long_its_names(device_server, 
         assert [client.get(client.load(name)["表" * 256]).item() for name in names] == [0, 1]
 
 
+@pytest.mark.one_server
 def test_a_runs_checkpoints_are_listed_oldest_first_and_can_be_deleted(client, device_server, run):
     assert client.list_checkpoints() == {}
     client.put("t", [1.0])
@@ -135,6 +139,7 @@ def test_a_runs_checkpoints_are_listed_oldest_first_and_can_be_deleted(client, d
         client.load("old")
 
 
+@pytest.mark.one_server
 def test_a_full_disk_keeps_the_last_checkpoint(client, device_server):
     client.put("t", [1.0])
     client.save("last")
@@ -156,6 +161,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.one_server
 def test_a_damaged_or_newer_checkpoint_is_refused_and_changes_nothing(client, device_server, run, damage):
     spoil, message = DAMAGE[damage]
     client.put("first", [1.0])
@@ -195,6 +201,7 @@ def test_a_job_that_was_saved_in_version_1_resumes(tmp_path, source):
         torch.testing.assert_close(model.values(), unbroken(5))
 
 
+@pytest.mark.one_server
 def test_a_checkpoint_of_version_1_opens(client, device_server, run):
     """It holds a frozen tensor, and a table of ones after one Adam step at lr=0.5 with a gradient of 2 in row 1."""
     (device_server.folder / f"run-{run}").mkdir(parents=True)

@@ -12,8 +12,6 @@ from support.tables import add_ones, new_table, ranks_of, train
 
 from lossd.client import Conflict, NotFound, connect
 
-pytestmark = pytest.mark.one_server
-
 
 def restore_all(client, table, checkpoint, **options):
     for part in "value", "Optimizer_State":
@@ -55,7 +53,7 @@ def test_what_cannot_be_restored_is_named(cpu_client):
     client, table = cpu_client, new_table(cpu_client)
     saved, longer = client.save_once(table), new_table(client, "longer", rows=4)
     message = refusal(client.restore, longer, saved, "value", name="table")
-    assert f"the value of 'table' in the checkpoint '{saved}' has shape (3, 2), but" in message
+    assert re.search(rf"the value of 'table' in .*checkpoint '{saved}' has shape \(3, 2\), but .* \(4, 2\)", message)
     assert "part is 'values'" in refusal(client.restore, table, saved, "values")
     with pytest.raises(NotFound, match="has no parameter 'longer'"):
         client.restore(longer, saved, "value")
@@ -75,9 +73,9 @@ def test_a_slow_rank_restores_while_a_quick_one_trains(cpu_client):
         assert (rank.steps, cpu_client.get(rank, 0).tolist()) == (1, [-1, -1])
 
 
-def test_another_jobs_parameter_is_not_saved_as_this_ones(tcp_server, cpu_client, run):
+def test_another_jobs_parameter_is_not_saved_as_this_ones(cpu_client, run):
     table, kept = train(cpu_client, new_table(cpu_client)), new_table(cpu_client, "kept")
-    with connect(tcp_server.address, run=run) as other:
+    with connect(cpu_client.address, run=run) as other:
         new_table(other, exists="replace")
     cpu_client.save_once(kept)
     with pytest.raises(Conflict, match="not the one that this job was training"):
@@ -121,7 +119,7 @@ def test_a_server_that_stops_saves_writes_that_no_checkpoint_holds(tmp_path):
     assert [each.parent.name for each in tmp_path.glob("*/stopped-*")] == ["run-written"]
 
 
-def test_state_with_one_number_for_each_row_is_saved_moved_and_resized(any_client):
+def test_state_with_one_number_for_each_row_is_saved_moved_and_resized(any_client, device):
     client, table = any_client, new_table(any_client)
     add_ones(client, table, 1)
     client.step(table, "rowwise_adagrad")
@@ -129,7 +127,8 @@ def test_state_with_one_number_for_each_row_is_saved_moved_and_resized(any_clien
     np.testing.assert_equal(tuple(state), ("rowwiseadagrad", 1, {"sum": [0, 1, 0]}))
     loaded, restored, given = client.load(saved)["table"], new_table(client, "restored"), new_table(client, "given")
     restore_all(client, restored, saved, name="table")
-    assert "needs (3,)" in refusal(client.set_optimizer_state, given, state._replace(arrays={"sum": np.ones((3, 2))}))
+    message = refusal(client.set_optimizer_state, given, state._replace(arrays={"sum": np.ones((3, 2))}))
+    assert ("needs (1,)" if device == "shards" else "needs (3,)") in message  # a shard names its own rows
     client.set_optimizer_state(given, state)
     for each in loaded, restored, given:
         client.resize(each, 4)

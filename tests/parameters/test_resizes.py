@@ -20,7 +20,6 @@ def test_new_rows_are_those_of_a_table_that_was_drawn_larger(any_client, kind, d
         np.testing.assert_array_equal(any_client.get(table), whole[:rows])
 
 
-@pytest.mark.one_server
 def test_other_rows_keep_their_state_and_new_ones_start_afresh(any_client):
     client, options = any_client, {"lr": 1, "eps": 0, "initial_accumulator_value": 3}
     table = client.put("table", np.ones((10_001, 2)), trainable=True)

@@ -108,7 +108,6 @@ def test_widths_with_loops_of_their_own_train_as_any_other(unix_server, run, rng
         assert_allclose(client.get(tables[0]), weights - grad / np.sqrt(np.square(grad).mean(1))[:, None], atol=1e-5)
 
 
-@pytest.mark.one_server
 def test_an_initial_accumulator_value_is_in_the_state_that_is_read_and_saved(client):
     table = client.put("t", np.zeros((3, 2)), trainable=True)
     client.accumulate("embedding", [[3.0, 0.0]], input=[1], weight=table)

@@ -40,7 +40,7 @@ def agree(parts: Parts) -> bool:
     return len(set(map(_progress, parts))) == 1
 
 
-def _by_name(by_shard: Iterable[Iterable[ParameterInfo]]) -> list[Parts]:
+def by_name(by_shard: Iterable[Iterable[ParameterInfo]]) -> list[Parts]:
     named = [{(info.parameter.run, info.parameter.name): info for info in infos} for infos in by_shard]
     names = dict.fromkeys(name for each in named for name in each)
     return [[each.get(name) for each in named] for name in names]
@@ -58,7 +58,7 @@ class Identities:
         """One for each parameter. Where the shards disagree, they are asked again."""
         return [
             self.join(parts) if agree(parts) else self.find(next(filter(None, parts)).parameter, timeout)
-            for parts in _by_name(by_shard)
+            for parts in by_name(by_shard)
         ]
 
     def find(self, name: pb.ParameterName, timeout: float) -> ParameterInfo:
@@ -150,7 +150,7 @@ class Identities:
         outcomes = dict(enumerate(self._shards.outcomes("List", request, timeout)))
         others = {index: each for index, each in outcomes.items() if not isinstance(each, NotFound)}
         self._shards.check(others or outcomes)
-        return _by_name(others[index].parameters if index in others else () for index in outcomes)
+        return by_name(others[index].parameters if index in others else () for index in outcomes)
 
     def _finish_steps(self, parts: Parts, timeout: float) -> None:
         """A step that one shard has taken was prepared on all. Those that have lost it refuse."""

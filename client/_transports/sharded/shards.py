@@ -89,6 +89,13 @@ class Shards:
         """Each shard's response. With `first`, the call follows a Backward with tickets."""
         return self.results(self._asking(method, requests, timeout, first))
 
+    def ask_first(self, method: str, request: Message, timeout: float) -> Any:
+        """Shard 0's response."""
+        try:
+            return self.transports[0].ask(method, request, timeout)
+        except LossdError as error:
+            raise self.blamed(0, error) from None
+
     def outcomes(self, method: str, requests: Requests, timeout: float) -> list[Any]:
         """Each shard's response or LossdError, however long the others take once one has failed."""
         outcomes = self._run(self._asking(method, requests, timeout), math.inf)

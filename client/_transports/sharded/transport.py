@@ -19,6 +19,7 @@ from lossd.protos.tensors import Array, Spec
 
 from . import lookups, whole
 from .calls import Call, Family, Header
+from .checkpoints import Checkpoints
 from .contents import Contents
 from .identities import Identities
 from .rounds import Rounds
@@ -34,6 +35,7 @@ class ShardedTransport(Transport):
         self._shards = shards = Shards(transports)
         self._identities = identities = Identities(shards)
         self._rounds, self._contents = rounds, contents = Rounds(shards, identities), Contents(shards, identities)
+        checkpoints = Checkpoints(shards, identities, rounds)
         self._header = functools.lru_cache(1024)(functools.partial(Header, shards=shards, identities=identities))
         self._methods: Mapping[str, Callable[..., Any]] = {
             "Resize": contents.resize,
@@ -42,6 +44,12 @@ class ShardedTransport(Transport):
             "Step": rounds.step,
             "Join": rounds.join,
             "Rejoin": rounds.rejoin,
+            "Save": checkpoints.save,
+            "SaveOnce": checkpoints.save_once,
+            "Load": checkpoints.load,
+            "Restore": checkpoints.restore,
+            "ListCheckpoints": checkpoints.describe,
+            "DeleteCheckpoint": checkpoints.delete,
         }
 
     def compute(self, request: Request, timeout: float) -> Results[Array]:

@@ -21,10 +21,9 @@ class Heartbeats:
         if client and not leaving:
             self._heard[client] = time.monotonic()
 
-    def is_heard(self, client: int | None = None) -> bool:
-        """That client, or any."""
+    def is_heard(self, client: int) -> bool:
         self._forget_silent()
-        return bool(self._heard) if client is None else client in self._heard
+        return client in self._heard
 
     async def any_is_alive(self, clients: Collection[int]) -> bool:
         """A caller that was killed a moment ago looks alive, so this waits for a new heartbeat, or for silence."""

@@ -141,7 +141,11 @@ class Checkpoints:
     async def describe(self, request: messages.ListCheckpointsRequest) -> messages.ListCheckpointsResponse:
         was_saving = request.run in self._saving
         with on_disk("list the checkpoints"):
-            found = (await on_thread(self._folder.saves, request.run))[request.run]
+            if request.HasField("checkpoint"):
+                _label(request.run, request.checkpoint)
+                found = await on_thread(self._folder.saves_named, request.run, request.checkpoint)
+            else:
+                found = (await on_thread(self._folder.saves, request.run))[request.run]
         return messages.ListCheckpointsResponse(
             checkpoints=saves.described(saves.current([found]).values()),
             saves=found,

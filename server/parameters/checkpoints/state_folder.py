@@ -93,11 +93,13 @@ class StateFolder:
         """By run: those of one or of all, whole or not."""
         return self._saves_in(self.files(run), run)
 
+    def saves_named(self, run: str, name: str) -> list[SaveInfo]:
+        """Even if the name is a long one, and can no longer be read from the files."""
+        return self._saves_in([path for _, path in self.files_of(run, name)], run, name)[run]
+
     def find(self, run: str, name: str) -> SaveInfo | None:
         """The save that is this checkpoint."""
-        if self.checkpoint(run, name).exists():  # even if its name cannot be read from it
-            return SaveInfo(checkpoint=name, count=1)
-        return current([self._saves_in([path for _, path in self.files_of(run, name)], run)[run]]).get(name)
+        return current([self.saves_named(run, name)]).get(name)
 
     def files_of(self, run: str, name: str) -> list[tuple[int, Path]]:
         """Those of every save with this name, and their saves' numbers, the lowest first."""
@@ -121,25 +123,26 @@ class StateFolder:
         flush_folder(self.of_run(run))
         self.remove(run, save.checkpoint, lambda number: number < save.number)
 
-    def _saves_in(self, paths: Iterable[Path], run: str | None) -> dict[str, list[SaveInfo]]:
+    def _saves_in(self, paths: Iterable[Path], run: str | None, name: str | None = None) -> dict[str, list[SaveInfo]]:
         found: dict[str, list[SaveInfo]] = defaultdict(list)
         for path in paths:
             with contextlib.suppress(FileNotFoundError):  # it was deleted or committed meanwhile
-                for its_run, save in self._identify(path, run):
+                for its_run, save in self._identify(path, run, name):
                     found[its_run].append(save)
         return defaultdict(list, {its_run: joined([saves]) for its_run, saves in found.items()})
 
-    def _identify(self, path: Path, run: str | None) -> Iterator[tuple[str, SaveInfo]]:
+    def _identify(self, path: Path, run: str | None, name: str | None) -> Iterator[tuple[str, SaveInfo]]:
         if not (match := _FILE.fullmatch(path.name)):
             return
         origin, shard = Origin(), Shard(int(match["index"] or 0), int(match["count"] or 1))
-        if _SHORTENED in path.name or (run is None and _SHORTENED in path.parent.name):
+        if (name is None and _SHORTENED in path.name) or (run is None and _SHORTENED in path.parent.name):
             with contextlib.suppress(StorageError), FileReader(path, str(path)) as reader:
                 origin = reader.origin
         runs = [unquote(path.parent.name.removeprefix(_RUN)), origin.run or ""] if run is None else [run]
         facts, is_pending = path.stat(), path.suffix == _PENDING
-        for its_run, name in set(itertools.product(runs, [unquote(match["name"]), origin.name or ""])):
-            save = SaveInfo(checkpoint=name, number=int(match["number"] or "0", 16), count=shard.count)
+        names = [unquote(match["name"]), origin.name or ""] if name is None else [name]
+        for its_run, its_name in set(itertools.product(runs, names)):
+            save = SaveInfo(checkpoint=its_name, number=int(match["number"] or "0", 16), count=shard.count)
             if shard.index < shard.count <= MOST_SHARDS and self.part(its_run, save, shard, pending=is_pending) == path:
                 save.saved, save.is_committed = facts.st_mtime, not is_pending
                 save.part_bytes[shard.index] = facts.st_size

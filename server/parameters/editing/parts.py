@@ -40,6 +40,7 @@ class Content(abc.ABC):
 
     id: bytes
     specs: Mapping[str, Spec]
+    whole_specs: Mapping[str, Spec] = {}  # if a shard knows them, beside those of its own rows
     revision: int | None = None
     distribution: Mapping[str, Any] | None = None  # of the values
     algorithm, steps = "", 0  # of the optimizer state
@@ -71,8 +72,12 @@ class _FromContent(Edit):
     def revision(self) -> int | None:
         return self.content.revision
 
+    def shape_for(self, name: str) -> tuple[int, ...]:
+        """The parameter's, as `check` compares it with that tensor."""
+        return self.parameter.whole_shape if name in self.content.whole_specs else sizes(self.parameter.spec)
+
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        given, dtype = self.content.specs[name], self.parameter.spec.dtype
+        given, dtype = self.content.whole_specs.get(name, self.content.specs[name]), self.parameter.spec.dtype
         if given.shape != shape:
             raise InvalidArgument(
                 f"{self.content.label(name)} has shape {given.shape}, but {self.parameter.name} needs {shape}."
@@ -102,7 +107,7 @@ class _FromContent(Edit):
 
 class SetValues(_FromContent):
     async def prepare(self, memory: Reservation) -> None:
-        self.check(VALUE, sizes(self.parameter.spec))
+        self.check(VALUE, self.shape_for(VALUE))
         await self.stage([VALUE], memory)
 
     async def apply(self, memory: Reservation) -> None:
@@ -131,7 +136,7 @@ class SetState(_FromContent):
             self._algorithm = checked_algorithm(self.content.algorithm)
             check_state_names(self._algorithm, self._names)
         for name in self._names:
-            self.check(name, state_shape(self._algorithm, sizes(self.parameter.spec)))
+            self.check(name, state_shape(self._algorithm, self.shape_for(name)))
         if not self.fits_beside(self._names):
             self.reserve(memory)
         await self.stage(self._names, memory)

@@ -45,6 +45,7 @@ class _Saved(Content):
         self._storage, self._reader, self._name, self._phases = storage, reader, entry.name, phases
         self._keys = entry.state if of_state else {VALUE: entry.value}
         self.specs = {name: reader.specs[key] for name, key in self._keys.items()}
+        self.whole_specs = {name: reader.whole_specs[key] for name, key in self._keys.items()}
         self.distribution, self.algorithm, self.steps = entry.distribution, entry.algorithm, entry.steps
         self.revision, self.initial_state = reader.revisions(entry)[of_state], entry.initial_state
         if any(spec.dtype != target.spec.dtype for spec in self.specs.values()):
