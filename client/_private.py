@@ -68,7 +68,7 @@ class ChildServer:
         threading.Thread(target=_relay, args=[process.stdout], name="lossd-log", daemon=True).start()
 
     def release(self) -> None:
-        """Instead of `close`: it serves on until no client sends heartbeats, even if this process ends."""
+        """Instead of `close`: it serves on until its last client has left, even if this process ends."""
         if self._origin.is_here() and self.close.detach():
             _say(self._process, "release")
             threading.Thread(target=self._process.wait, name="lossd-reaper", daemon=True).start()

@@ -31,6 +31,7 @@ class Session:
     def __init__(self, transport: Transport, run: str, timeout: float) -> None:
         self.transport, self.run, self.timeout = transport, checked_name("run", run), checked_seconds(timeout)
         self.job, self.heartbeat = Job(), Heartbeat(self._send_heartbeat)
+        self.owned = contextlib.ExitStack()  # what ends with the client, such as servers that were started for it
         self._declarations: Declarations = {}
 
     def seconds(self, timeout: float | None) -> float:
@@ -137,6 +138,7 @@ class Session:
     def close(self) -> None:
         self.heartbeat.stop()
         self.transport.close()
+        self.owned.close()
 
     def _send_heartbeat(self, leaving: bool) -> None:
         self.ask("Heartbeat", messages.HeartbeatRequest(client=self.job.id, leaving=leaving), TIMEOUT_SECONDS)

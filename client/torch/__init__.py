@@ -12,6 +12,7 @@ import torch.nn.functional as _local
 from ._bags import embedding_bags
 from ._clients import default_client
 from ._embeddings import embedding, embedding_bag, one_hot
+from ._launch.shards import start_shards
 from ._losses import cross_entropy, linear_cross_entropy, log_softmax, nll_loss, sampled_cross_entropy
 from ._modules import CrossEntropyLoss, NLLLoss
 from ._ops import call
@@ -41,6 +42,7 @@ __all__ = [
     "offload",
     "one_hot",
     "sampled_cross_entropy",
+    "start_shards",
 ]
 
 

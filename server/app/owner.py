@@ -5,30 +5,50 @@ import contextlib
 import os
 import select
 import sys
+import time
 from typing import NoReturn
+
+import psutil
 
 from lossd.protos.addresses import unix_path
 from lossd.protos.sharing import socket_beside
 
 from .lifecycle import Server
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _RECONNECT_SECONDS = 0.2, 0.5
 
 
 async def end_with_owner(owner: int, listen: str, ready: asyncio.Future[Server]) -> NoReturn:
     """Even while it warms up. If the owner releases it to the other ranks of its job, it waits for those."""
     is_released = await _last_word(owner) == "release"
     if ready.done():
-        parameters = ready.result().engine.parameters
-        while is_released and parameters.has_live_clients():
-            await asyncio.sleep(_POLL_SECONDS)
-        parameters.close()
+        server = ready.result()
+        if is_released:
+            await _until_unused(server.listen)
+        server.engine.parameters.close()
     with contextlib.suppress(OSError):
         if path := unix_path(listen):
             for socket in path, socket_beside(path):
                 socket.unlink(missing_ok=True)
             path.parent.rmdir()
     os._exit(0)
+
+
+async def _until_unused(listen: str) -> None:
+    """By its connections. Those outlast a rank that is too busy for heartbeats, and end at once with a killed one."""
+    used = time.monotonic()
+    while time.monotonic() < used + _RECONNECT_SECONDS:
+        await asyncio.sleep(_POLL_SECONDS)
+        if _has_connections(listen):
+            used = time.monotonic()
+
+
+def _has_connections(listen: str) -> bool:
+    if path := unix_path(listen):
+        return (
+            sum(str(each.laddr) == str(path) for each in psutil.Process().net_connections("unix")) > 1
+        )  # the listener
+    return any(each.status == psutil.CONN_ESTABLISHED for each in psutil.Process().net_connections("tcp"))
 
 
 async def _last_word(owner: int) -> str:

@@ -1,0 +1,1 @@
+"""Shards that a torchrun job starts on its own hosts."""
