@@ -10,10 +10,12 @@ from rich.console import Console
 from rich.live import Live
 
 from lossd.client import Handle, LossdError, connect
+from lossd.client._transports.sharded.shards import PREFIX
 from lossd.server import Settings
 
 from .reporting import JsonOption, MetricsOption, listed, metrics_pages, milliseconds
 from .samples import NoMetrics, Samples
+from .status_shards import describe_shards
 from .status_view import Report, render
 
 _TIMEOUT_SECONDS = 5.0
@@ -22,7 +24,10 @@ _GAUGES = "uptime_seconds", "in_flight_bytes", "memory_limit_bytes", "resident_b
 
 def status(
     address: Annotated[
-        str, typer.Argument(envvar="LOSSD_ADDRESS", help="HOST:PORT or unix:PATH, or several with commas.")
+        str,
+        typer.Argument(
+            envvar=["LOSSD_SHARDS", "LOSSD_ADDRESS"], help="HOST:PORT or unix:PATH, or several with commas."
+        ),
     ] = Settings.listen,
     metrics: MetricsOption = None,
     run: Annotated[str, typer.Option(help="The run whose resident parameters are listed.")] = "",
@@ -30,8 +35,8 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Report after each interval, until Ctrl-C.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Show servers' health, device, parameters, rates and percentiles. Exits with 1 unless all is well."""
-    if not listed(address):
+    """Show servers' health, device, parameters, shards, rates and percentiles. Exits with 1 unless all is well."""
+    if not listed(address := address.strip().removeprefix(PREFIX)):
         raise typer.BadParameter("the address is empty.")
     console = Console(markup=False, highlight=False)
     reports = _reports(address, metrics, run, interval)
@@ -55,12 +60,14 @@ def _reports(addresses: str, metrics: str | None, run: str, interval: float) -> 
         problems: list[str] = []
         answers = {address: _ask(address, run, problems) for address in listed(addresses)}
         now = _read_pages(addresses, metrics, problems)
-        gains = [samples.since(before[page]) for page, samples in now.items() if page in before]
+        gained = {page: samples.since(before[page]) for page, samples in now.items() if page in before}
+        gains, shards = list(gained.values()), describe_shards(now, gained, problems)
         yield {
             "health": {address: health for address, (health, _) in answers.items()},
             "parameters": {address: parameters for address, (_, parameters) in answers.items()},
             "problems": problems,
             "servers": [_describe_server(page, samples) for page, samples in now.items()],
+            "shards": shards,
             "recent": _describe_ops(gains),
             "since_start": _describe_ops(list(now.values())),
             "tables": {"recent": _describe_tables(gains), "since_start": _describe_tables(list(now.values()))},

@@ -32,6 +32,16 @@ _TABLE_HEADINGS = {
     "step_p50_ms": "step p50",
     "step_p99_ms": "step p99",
 }
+_SHARD_HEADINGS = {
+    "shard": "shard",
+    "metrics": "metrics at",
+    "rows": "rows",
+    "stored": "stored",
+    "limit": "limit",
+    "lookups_per_second": "lookups/s",
+    "cores": "cores",
+    "step_p50_ms": "step p50",
+}
 
 
 def render(report: Report, interval: float) -> Group:
@@ -40,8 +50,12 @@ def render(report: Report, interval: float) -> Group:
         for address, state in report["health"].items()
     ]
     parts += [Text(problem, "red") for problem in report["problems"]]
-    parts += [_render_server(server) for server in report["servers"]]
-    parts += ["", *[_render_parameters(address, held) for address, held in report["parameters"].items() if held]]
+    shards, held = {each["metrics"]: each for each in report["shards"]}, report["parameters"]
+    parts += [_render_server(server) for server in report["servers"] if server["metrics"] not in shards]
+    if shards:
+        parts += ["", _render_shards(report["shards"], interval)]
+        held = _of_all_shards(held) if len(shards) == len(held) and not report["problems"] else held
+    parts += ["", *[_render_parameters(address, some) for address, some in held.items() if some]]
     if report["servers"]:
         parts += [_render_ops(f"In the last {interval:g} s", report["recent"])]
         parts += [_render_ops("Since the start", report["since_start"])]
@@ -61,6 +75,22 @@ def _render_server(server: Report) -> str:
         f"  calls   hold {in_units(server['in_flight_bytes'])} of {in_units(server['memory_limit_bytes'])}\n"
         f"  stored  {in_units(server['resident_bytes'])} in {server['resident_parameters']} parameters of all runs"
     )
+
+
+def _render_shards(shards: list[Report], interval: float) -> RenderableType:
+    rows = [
+        {**each, "stored": in_units(each["resident_bytes"]), "limit": in_units(each["memory_limit_bytes"])}
+        for each in shards
+    ]
+    return table(f"Shards, with their load in the last {interval:g} s and times in ms", _SHARD_HEADINGS, rows)
+
+
+def _of_all_shards(held: Mapping[str, list[Report]]) -> dict[str, list[Report]]:
+    """Each shard tells a parameter's whole shape, and the bytes of its own rows."""
+    joined: dict[str, Report] = {}
+    for each in (parameter for some in held.values() for parameter in some):
+        joined.setdefault(each["name"], {**each, "bytes": 0})["bytes"] += each["bytes"]
+    return {"all shards": list(joined.values())}
 
 
 def _render_parameters(address: str, parameters: list[Report]) -> RenderableType:

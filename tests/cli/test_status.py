@@ -59,6 +59,28 @@ def test_it_shows_rows_and_steps(tcp_server):
     assert "rows looked up" in status(*arguments).output
 
 
+def test_it_shows_each_shard_and_says_which_is_missing(three_shards):
+    pages = [each.metrics_address for each in three_shards.servers]
+    variables = {"LOSSD_SHARDS": ",".join(three_shards.addresses)}
+    arguments = "--metrics", ",".join(pages[::-1]), "--run", "skew"
+    before = json.loads(status(*arguments, "--json", env=variables).output)["shards"]
+    with connect(shards=three_shards.addresses, run="skew") as client:
+        table = client.put("table", problem(301, 256)[0])
+        shown, after = (
+            status(*arguments, env=variables),
+            json.loads(status(*arguments, "--json", env=variables).output)["shards"],
+        )
+        client.delete(table)
+    assert [(each["shard"], each["metrics"]) for each in after] == list(zip(["0/3", "1/3", "2/3"], pages, strict=True))
+    assert [new["rows"] - old["rows"] for old, new in zip(before, after, strict=True)] == [101, 100, 100]
+    assert all(100 * 1024 < each["resident_bytes"] < each["memory_limit_bytes"] for each in after)
+    assert shown.exit_code == 0, shown.output
+    assert re.search(rf"2/3 +{pages[2]} +\d+ ", shown.output)
+    assert re.findall(r"'table' +\(301, 256\).* (\d+ KiB)", shown.output) == ["301 KiB"]
+    lacking = status("--metrics", ",".join(pages[::2]), env=variables)
+    assert (lacking.exit_code, "none of these servers is shard 1/3" in lacking.output) == (1, True)
+
+
 def test_it_takes_credentials_from_the_variables_and_says_when_the_token_is_wrong(tmp_path):
     mount(tmp_path, **new_identity("127.0.0.1"))
     with Server(*tls_flags(tmp_path), env={"LOSSD_TOKEN": "right"}) as server:

@@ -1,9 +1,11 @@
 """The CPU image, on a read-only root and as its own user."""
 
 import base64
+import contextlib
 import json
 import os
 import platform
+import re
 import shutil
 import sys
 from subprocess import CalledProcessError
@@ -17,7 +19,7 @@ from support.problems import assert_works
 from support.servers import free_address
 from support.tools import fetch, manifests, run
 
-from lossd.client import Unauthenticated, connect
+from lossd.client import TLS, Unauthenticated, connect
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1200)]  # the first test builds the image
 
@@ -104,18 +106,18 @@ def test_it_finds_the_gpus_driver_where_gke_mounts_it(image, tmp_path):
 
 
 @pytest.fixture
-def pod(cluster, credentials, addresses, tmp_path, monkeypatch):
+def pod(cluster, credentials, tmp_path, monkeypatch):
     """Gives a workload's container, and its variables and volumes as the kubelet would make them."""
     monkeypatch.setenv("LOSSD_TLS_CA", str(credentials / "ca.crt"))
     monkeypatch.setenv("LOSSD_TOKEN_FILE", str(credentials / "token"))
 
-    def prepare(workload):
+    def prepare(workload, ordinal=0):
         spec = workload["spec"]["template"]["spec"]
         [container] = spec["containers"]
         secrets = {volume["name"]: volume["secret"] for volume in spec["volumes"] if "secret" in volume}
-        folders = {mount["mountPath"]: tmp_path / mount["name"] for mount in container["volumeMounts"]}
+        folders = {mount["mountPath"]: tmp_path / str(ordinal) / mount["name"] for mount in container["volumeMounts"]}
         for folder in folders.values():
-            folder.mkdir()
+            folder.mkdir(parents=True)
             shutil.chown(folder, 0, spec["securityContext"]["fsGroup"])
             folder.chmod(0o2775)
             if secret := secrets.get(folder.name):
@@ -123,8 +125,15 @@ def pod(cluster, credentials, addresses, tmp_path, monkeypatch):
                 for name, data in json.loads(stored)["data"].items():
                     (folder / name).write_bytes(base64.b64decode(data))
                     (folder / name).chmod(secret["defaultMode"])
-        variables = {each["name"]: each.get("value", "the-pods-name") for each in container["env"]}
-        return container, variables | addresses, folders
+        fields = {
+            "metadata.name": f"{workload['metadata']['name']}-{ordinal}",
+            "metadata.labels['apps.kubernetes.io/pod-index']": str(ordinal),
+        }
+        variables = {}
+        for each in container["env"]:
+            text = each["value"] if "value" in each else fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+            variables[each["name"]] = re.sub(r"\$\((\w+)\)", lambda match: variables[match[1]], text)
+        return container, variables | {"LOSSD_LISTEN": free_address(), "LOSSD_METRICS": free_address()}, folders
 
     return prepare
 
@@ -149,3 +158,20 @@ def test_as_the_stateful_sets_pod_it_keeps_parameters_over_a_restart(image, pod,
         assert process.wait(60) == 0
     with image.serving(variables, folders), connect(variables["LOSSD_LISTEN"]) as client:
         np.testing.assert_array_equal(client.get("head"), weight)
+
+
+def test_as_the_sharded_sets_pods_it_spreads_a_table_and_keeps_it_over_a_restart(image, pod, credentials, rng):
+    shards = manifests("sharded")["StatefulSet"]
+    pods = [pod(shards, ordinal)[1:] for ordinal in range(shards["spec"]["replicas"])]
+    tls = TLS(ca=credentials / "ca.crt", server_name=f"lossd-shards-0.{shards['spec']['serviceName']}.lossd.svc")
+    weight = rng.standard_normal((50, 8), np.float32)
+    for is_first in True, False:
+        with contextlib.ExitStack() as stack:
+            processes = [stack.enter_context(image.serving(*each)) for each in pods]
+            with connect(shards=[variables["LOSSD_LISTEN"] for variables, _ in pods], tls=tls) as client:
+                if is_first:
+                    client.put("head", weight, trainable=True)
+                np.testing.assert_array_equal(client.get("head"), weight)
+            for process in processes:
+                process.terminate()
+            assert [process.wait(60) for process in processes] == [0] * 4

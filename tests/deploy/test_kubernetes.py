@@ -43,18 +43,20 @@ def test_validation_notices_a_mistake(cluster, overlay, kind, right, wrong, comp
 
 
 def test_each_selector_picks_its_own_pods_and_the_monitor_picks_all():
-    base, stateful = manifests("base"), manifests("stateful")
-    pods = [each["spec"]["template"]["metadata"]["labels"] for each in (base["Deployment"], stateful["StatefulSet"])]
+    overlays = list(map(manifests, ["base", "stateful", "sharded"]))
+    workloads = [each.get("Deployment") or each["StatefulSet"] for each in overlays]
+    pods = [each["spec"]["template"]["metadata"]["labels"] for each in workloads]
 
     def picked(selector):
         return [labels for labels in pods if selector.items() <= labels.items()]
 
-    for resources, own in zip([base, stateful], pods, strict=True):
+    for resources, own in zip(overlays, pods, strict=True):
         assert picked(resources["Service"]["spec"]["selector"]) == [own]
         assert picked(resources["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"]) == [own]
         assert picked(resources["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]) == [own]
     assert picked(manifests("monitoring")["PodMonitor"]["spec"]["selector"]["matchLabels"]) == pods
-    assert stateful["StatefulSet"]["spec"]["serviceName"] == stateful["Service"]["metadata"]["name"]
+    for each in overlays[1:]:
+        assert each["StatefulSet"]["spec"]["serviceName"] == each["Service"]["metadata"]["name"]
 
 
 def test_the_gpu_overlay_takes_the_cuda_image_and_a_gpu():

@@ -1,4 +1,4 @@
-"""A real Prometheus, with the configuration in deploy/, scrapes a CPU server and an emulated GPU server."""
+"""A real Prometheus, with the configuration in deploy/, scrapes a CPU server, an emulated GPU server and two shards."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import pytest
 from support.emulator import gpu_server
 from support.problems import LARGE, SMALL, assert_works, problem
-from support.servers import eventually, free_address
+from support.servers import Server, eventually, free_address
 from support.tables import new_table, train
 from support.tools import DEPLOY, fetch, manifests, run, running
 
@@ -28,8 +28,8 @@ QUERIES = {
 
 @pytest.fixture(scope="module")
 def servers(tcp_server):
-    with gpu_server() as gpu:
-        yield tcp_server, gpu
+    with gpu_server() as gpu, Server("--shard", "0/2") as first, Server("--shard", "1/2") as second:
+        yield tcp_server, gpu, first, second
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +48,15 @@ def query(servers, tmp_path_factory):
         return [float(series["value"][1]) for series in json.loads(page)["data"]["result"]] if page else []
 
     def load_until_seen():
-        for server in servers:
-            with connect(server.address) as client:
+        for some in servers[:1], servers[1:2], servers[2:]:
+            with connect(shards=[each.address for each in some]) as client:
                 assert_works(client, SMALL)
                 assert_works(client, LARGE)
-                client.delete(train(client, new_table(client)))
-                assert isinstance(client.futures.forward("relu", input=problem(*SMALL)[1]).exception(), InvalidArgument)
+                table = train(client, new_table(client, "watched", exists="replace"))
+                client.forward("embedding", input=[0, 1, 2], weight=table)
+                for _ in some:
+                    refused = client.futures.forward("relu", input=problem(*SMALL)[1])
+                    assert isinstance(refused.exception(), InvalidArgument)
         return len(query('rate(lossd_requests_total{op="relu"}[1m]) > 0')) == len(servers)
 
     flags = f"--config.file={config}", f"--storage.tsdb.path={folder}/data", f"--web.listen-address={address}"
@@ -66,6 +69,11 @@ def query(servers, tmp_path_factory):
 def test_every_dashboard_query_returns_data(query, expression):
     values = query(expression.replace("$__rate_interval", "5m").replace("$instance", ".*"))
     assert any(map(math.isfinite, values)), values
+
+
+def test_the_skew_is_the_busiest_shards_lookups_over_the_mean(query):
+    [skew] = query(QUERIES["Skew of shards B"].replace("$__rate_interval", "5m").replace("$instance", ".*"))
+    assert 1.1 < skew < 1.6  # shard 0 has two of the three rows
 
 
 def test_the_dashboard_lists_each_server(query, servers):
