@@ -1,4 +1,4 @@
-"""`lossd demo`: data-parallel training in NumPy, with the loss and its gradient from a private server."""
+"""`lossd demo`: training in NumPy, with a loss from a private server, and then a table that lives on two shards."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,17 +11,17 @@ from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import threadpool_limits
 
-from lossd.client import Client, PrivateServer, Unavailable, connect
+from lossd.client import Client, PrivateServer, connect
 from lossd.protos.tensors import Array
 
+from .demo_shards import train_on_shards
+from .demo_view import chart, check_fell, starting
 from .language_model import CONTEXT, Corpus, Model
-from .reporting import failure
 from .samples import Samples
 
 _ROWS = 32  # for each worker and step
 _CHECKS = 10
 _LONGEST_SECONDS = 10.0  # of training, on a slow machine
-_BAR = 44
 
 
 @dataclass
@@ -35,15 +35,12 @@ def demo(
     steps: Annotated[int, typer.Option(min=1, help="Steps to take, within ten seconds.")] = 600,
     learning_rate: Annotated[float, typer.Option(min=0, help="Adam's step size.")] = 0.005,
 ) -> None:
-    """Train a small next-word model through a private server, and show how both did."""
+    """Train a small next-word model through a private server, and then a table over two shards."""
     console = Console(highlight=False)
     rng = np.random.default_rng(0)
     corpus = Corpus.load(rng)
-    with console.status("Starting a private server. The first start compiles its kernels.", spinner="line"):
-        try:
-            server = PrivateServer(metrics=True)
-        except Unavailable as error:
-            raise failure(error) from None
+    with starting(console, "Starting a private server"):
+        server = PrivateServer(metrics=True)
     with server, connect(server.address) as client:
         console.print(
             f"{workers} workers learn to predict the next word of Python's reference,\n"
@@ -52,20 +49,17 @@ def demo(
         record = _train(client, corpus, rng, workers, steps, learning_rate, console)
         batches = _batch_sizes(str(server.metrics_address))
 
-    _chart(console, "Held-out loss", {f"step {step}": loss for step, loss in record.curve.items()}, "{:.3f}")
-    _chart(console, "The server's batches, by the calls in them", batches, "{:,.0f}")
+    chart(console, "Held-out loss", {f"step {step}": loss for step, loss in record.curve.items()}, "{:.3f}")
+    chart(console, "The server's batches, by the calls in them", batches, "{:,.0f}")
     percentiles = {f"p{p}": 1000 * float(np.percentile(record.latencies, p)) for p in (50, 90, 99)}
-    _chart(
+    chart(
         console,
         f"Latency of {len(record.latencies):,} calls, as busy workers saw it",
         percentiles,
         "{:.2f} ms",
     )
-    first, *_, last = record.curve.values()
-    if not last < first:
-        console.print(f"\nThe loss did not fall: it went from {first:.3f} to {last:.3f}.", style="bold red")
-        raise typer.Exit(1)
-    console.print(f"\nThe loss fell from {first:.3f} to {last:.3f}.", style="bold green")
+    check_fell(console, list(record.curve.values()))
+    train_on_shards(console, steps)
 
 
 def _train(
@@ -111,11 +105,3 @@ def _batch_sizes(metrics_address: str) -> dict[str, float]:
         f"{low + 1:g}" if low + 1 == high else f"{low + 1:g} to {high:g}": count
         for low, high, count in Samples.scrape(metrics_address).buckets("lossd_batch_requests")
     }
-
-
-def _chart(console: Console, title: str, values: dict[str, float], style: str) -> None:
-    console.print(f"\n{title}", style="bold")
-    top = np.nanmax(list(values.values()))
-    for label, value in values.items():
-        bar = ("#" if console.options.ascii_only else "█") * int(np.nan_to_num(np.ceil(_BAR * value / top)))
-        console.print(f"{label:>10}  [cyan]{bar}[/] {style.format(value)}")

@@ -20,8 +20,11 @@ def test_a_short_run_lowers_the_loss_and_reports_on_the_service():
         proxy = f"http://127.0.0.1:{mute_proxy.getsockname()[1]}"
         result = demo("--steps", 30, "--workers", 3, http_proxy=proxy, no_proxy="")
     assert (result.returncode, result.stderr) == (0, "")
-    first, last = map(float, re.search(r"The loss fell from (\S+) to (\S+)\.$", result.stdout).groups())
-    assert last < first - 0.5
+    (first, last), (before, after) = np.float32(re.findall(r"The loss fell from (\S+) to (\S+)\.", result.stdout))
+    assert (last < first - 0.5, after < before - 0.05) == (True, True)
+    memory = dict(re.findall(r"(shard \d|worker) +█+ (\d+) MiB", result.stdout))
+    assert int(memory["shard 0"]) == int(memory["shard 1"]) == pytest.approx(2_000_000 * 65 * 4 / 2**21, abs=2)
+    assert int(memory["worker"]) < int(memory["shard 0"])
     for part in "step 30", "The server's batches", "Latency of 90 calls", "p99":
         assert part in result.stdout
 
