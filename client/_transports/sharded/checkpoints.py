@@ -5,7 +5,6 @@ import copy
 import secrets
 import time
 from collections.abc import Sequence
-from typing import TypeVar
 
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos import saves
@@ -16,8 +15,6 @@ from .identities import Identities, by_name
 from .rounds import Rounds
 from .shards import Deadline, Shards
 from .transactions import Transaction
-
-Save = TypeVar("Save", messages.SaveRequest, messages.SaveOnceRequest)
 
 _SNAPSHOT_SECONDS = 2.0  # after which a save lets go and tries again, since what it waits for may be waiting for it
 _TIDY_SECONDS = 2.0
@@ -92,7 +89,7 @@ class Checkpoints:
             "saved, the server no longer has it: it was deleted or pruned, or the shards had other folders then."
         )
 
-    def _with_own_names(self, request: Save) -> list[Save]:
+    def _with_own_names[Save: (messages.SaveRequest, messages.SaveOnceRequest)](self, request: Save) -> list[Save]:
         copies = [copy.deepcopy(request) for _ in self._shards.all]
         for place, seen in enumerate(request.seen):
             for each, name in zip(copies, self._identities.names(seen.parameter), strict=True):

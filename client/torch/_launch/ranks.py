@@ -3,14 +3,12 @@
 import contextlib
 import datetime
 from collections.abc import Callable, Iterator
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch.distributed as distributed
 
 from lossd.client._environment import variable
 from lossd.protos.errors import InvalidArgument, LossdError
-
-Result = TypeVar("Result")
 
 _PATIENCE = datetime.timedelta(minutes=30)  # a first start compiles kernels, and `--load` may read much
 
@@ -37,7 +35,7 @@ class Ranks:
         finally:
             distributed.destroy_process_group(group)
 
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
+    def gather[Result](self, work: Callable[[], Result]) -> list[Result]:
         """What `work` gives on each rank. If it fails on one, it fails on all."""
         if self.count == 1:
             return [work()]
