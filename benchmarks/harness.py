@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import platform
@@ -19,6 +20,7 @@ import numpy as np
 import torch
 import trustme
 
+import lossd.client.torch as remote
 from lossd.client import TLS, connect
 from lossd.server.app.settings import usable_cpus
 
@@ -213,6 +215,36 @@ def print_against_best(work, ours, peers):
     """`peers` has the times of each form of the peer, by name."""
     best = min(peers, key=lambda name: statistics.median(peers[name]))
     print_comparison(work, best, ours, peers[best])
+
+
+def once(call):
+    """For calls that take long, or that change what the next one finds."""
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def compare_steps(client, work, initial, ours, peers, kind, **options):
+    """`ours` is a loss of the parameter. Each peer has one, and the further options of its optimizer."""
+
+    def stepper(loss, parameter, optimizer):
+        def step():
+            loss(parameter).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return functools.partial(once, step)
+
+    resident = remote.Parameter("trained", initial, exists="replace", client=client)
+    steps = [stepper(ours, resident, remote.Optimizer(None, [{"params": resident, "algorithm": kind, **options}]))]
+    for loss, further in peers.values():
+        local = initial.clone().requires_grad_()
+        steps.append(stepper(loss, local, kind([local], **options, **further)))
+    with torch.sparse.check_sparse_tensor_invariants(False):
+        mine, *others = alternate(*steps, rounds=5)
+    check_equal([client.get("trained")], [local], tolerance=1e-3)
+    resident.delete()
+    print_against_best(work, mine, dict(zip(peers, others, strict=True)))
 
 
 def describe(shape):

@@ -1,19 +1,16 @@
-"""Heads and tables on a server, through the SDK over TCP, against PyTorch in process on the same cores."""
+"""A table and a head on a server, through the SDK over TCP, against PyTorch in process on the same cores."""
 
 import functools
 import sys
-import time
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from harness import (
     alternate,
-    check_equal,
-    compiled,
+    compare_steps,
     latency,
     lossd_server,
-    print_against_best,
     print_comparison,
     print_heading,
     resident_bytes,
@@ -31,80 +28,6 @@ def head_problem(rows, width, classes):
     return torch.randn(rows, width), torch.randn(classes, width) / width**0.5, torch.randint(classes, (rows,))
 
 
-def once(call):
-    """For calls that take about a second."""
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
-
-
-def frozen_head(client, rows, width, classes):
-    hidden, weight, target = head_problem(rows, width, classes)
-    head = client.put("head", weight, exists="replace")
-
-    def ours():
-        out = client.linear_cross_entropy(hidden, head, target, reduction="sum")
-        return out.loss, out.grad
-
-    def theirs(function):
-        leaf = hidden.detach().requires_grad_()
-        loss = function(leaf)
-        return loss.detach(), *torch.autograd.grad(loss, leaf)
-
-    def plain(leaf):
-        return F.cross_entropy(F.linear(leaf, weight), target, reduction="sum")
-
-    def chunked(leaf):
-        options = torch.nn.LinearCrossEntropyOptions()
-        return F.linear_cross_entropy(leaf, weight, target, reduction="sum", options=options)
-
-    peers = {"PyTorch eager": plain, "`torch.compile`": compiled(plain), "PyTorch chunked": chunked}
-    calls = [ours, *[functools.partial(theirs, function) for function in peers.values()]]
-    check_equal(ours(), theirs(plain))
-    mine, *others = alternate(*[functools.partial(once, call) for call in calls], rounds=3)
-    print_against_best(f"frozen head, {rows}×{width} by {classes:,}", mine, dict(zip(peers, others, strict=True)))
-
-
-def compare_steps(client, work, initial, ours, peers, kind, **options):
-    """`ours` is a loss of the parameter. Each peer has one, and the further options of its optimizer."""
-
-    def stepper(loss, parameter, optimizer):
-        def step():
-            loss(parameter).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-        return functools.partial(once, step)
-
-    resident = remote.Parameter("trained", initial, exists="replace", client=client)
-    steps = [stepper(ours, resident, remote.Optimizer(None, [{"params": resident, "algorithm": kind, **options}]))]
-    for loss, further in peers.values():
-        local = initial.clone().requires_grad_()
-        steps.append(stepper(loss, local, kind([local], **options, **further)))
-    mine, *others = alternate(*steps, rounds=5)
-    check_equal([client.get("trained")], [local], tolerance=1e-3)
-    print_against_best(work, mine, dict(zip(peers, others, strict=True)))
-
-
-def trained_head(client, rows, width, classes):
-    hidden, weight, target = head_problem(rows, width, classes)
-
-    hidden.requires_grad_()
-
-    def ours(head):
-        return remote.linear_cross_entropy(hidden, head, target)
-
-    def plain(head):
-        return F.cross_entropy(F.linear(hidden, head), target)
-
-    peers = {
-        "PyTorch eager, fused": (plain, {"fused": True}),
-        "`torch.compile`, fused": (compiled(plain), {"fused": True}),
-    }
-    work = f"an AdamW step of a head, {rows}×{width} by {classes:,}"
-    compare_steps(client, work, weight, ours, peers, torch.optim.AdamW, lr=1e-3)
-
-
 def bags(client, height, width, count, length):
     indices, upstream = torch.randint(height, (count, length)), torch.randn(count, width)
 
@@ -116,8 +39,7 @@ def bags(client, height, width, count, length):
         "PyTorch dense, fused": (functools.partial(loss, F, sparse=False), {"fused": True}),
     }
     work, table = f"bags, backward and Adagrad, {count} of {length} in {height:,}×{width}", torch.randn(height, width)
-    with torch.sparse.check_sparse_tensor_invariants(False):
-        compare_steps(client, work, table, functools.partial(loss, remote), peers, torch.optim.Adagrad, lr=0.1)
+    compare_steps(client, work, table, functools.partial(loss, remote), peers, torch.optim.Adagrad, lr=0.1)
 
 
 def crowd(client, rows, width, classes):
@@ -145,9 +67,6 @@ def scratch(rows, width, classes):
 
 
 CASES = [
-    (frozen_head, 2048, 128, 100_000),
-    (frozen_head, 1024, 768, 50_257),
-    (trained_head, 1024, 128, 100_000),
     (crowd, 8, 768, 50_257),
     (bags, 1_000_000, 64, 4096, 32),
 ]
