@@ -17,7 +17,7 @@ from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Conflict, LossdError, parameter_label
 from lossd.protos.tensors import Array, Spec
 
-from . import lookups, whole
+from . import heads, lookups, whole
 from .calls import Call, Family, Header
 from .checkpoints import Checkpoints
 from .contents import Contents
@@ -25,7 +25,7 @@ from .identities import Identities
 from .rounds import Rounds
 from .shards import PREFIX, Deadline, Shards
 
-_FAMILIES: Mapping[str, Family] = dict.fromkeys(lookups.OPS, lookups)
+_FAMILIES: Mapping[str, Family] = {op: family for family in (lookups, heads) for op in family.OPS}
 
 
 class ShardedTransport(Transport):

@@ -60,9 +60,9 @@ class SampledLoss(HeadLoss):
             sums.expect(len(self._ids()))
 
     def stages(self) -> Stages:
-        if self._is_sparse:
-            values = Spec((_count_distinct(self._ids()), self._width), self._table.dtype)
-            yield sized({INDICES: Spec(values.shape[:1], "int64"), VALUES: values})
+        rows = _count_distinct(self._ids()) if self._is_sparse else 0
+        parts = {INDICES: Spec([rows], "int64"), VALUES: Spec([rows, self._width], self._table.dtype)}
+        yield sized(parts if self._is_sparse else {})  # even if none, or the lookups' own first stage would count
         yield from super().stages()
 
     def _panel(self) -> int:
