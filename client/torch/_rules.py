@@ -62,9 +62,7 @@ class ScaledGradient(ValueAndGradient):
     """
 
     factor: Pullback  # the upstream gradient, shaped to multiply an input's
-    summed: Sequence[
-        str
-    ] = ()  # fused inputs whose gradients sum over the positions, and take the upstream one as it is
+    summed: Sequence[str] = ()  # fused inputs whose gradients sum over the positions, and so need no `factor`
     residuals: Sequence[str] = ()  # outputs that Backward takes as inputs
 
     def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
