@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from lossd.protos.errors import StorageError
 from lossd.server.telemetry.failures import as_failure
 
+from .holds import Hold
 from .parameter import Name, Parameter
 from .reservations import Reservation
 from .store import Store, lock_current
@@ -21,7 +22,6 @@ class Source(abc.ABC):
     """Where new parameters come from."""
 
     id: int  # of the call, or 0
-    is_held = False  # until a Commit of its id
     names: Sequence[Name]
     nbytes: int  # that they take from the budget
     label: str  # what messages call them
@@ -38,7 +38,7 @@ class Source(abc.ABC):
         return True
 
 
-async def replace(store: Store, source: Source) -> list[Parameter]:
+async def replace(store: Store, source: Source, hold: Hold = lambda finish: finish()) -> list[Parameter]:
     """The new parameters, or none if the source declines. The old ones serve meanwhile if both fit."""
     with contextlib.ExitStack() as locks:  # waits for a replacement in place, which holds their memory
         await lock_current(lambda: store.named(source.names), locks)
@@ -50,7 +50,8 @@ async def replace(store: Store, source: Source) -> list[Parameter]:
         else:
             memory.grow_to(source.nbytes, source.label)
             finish = functools.partial(_add, store, source, memory, await source.build())
-        return await store.commits.when_committed(source.id if source.is_held else 0, source.id, finish)
+        parameters: list[Parameter] = await hold(finish)
+        return parameters
 
 
 async def _add(store: Store, source: Source, memory: Reservation, parameters: list[Parameter]) -> list[Parameter]:

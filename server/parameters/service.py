@@ -135,14 +135,18 @@ class ParameterService:
     async def _commit(self, request: messages.CommitRequest) -> messages.CommitResponse:
         if request.HasField("parameter"):
             return await self._rounds.commit(request)
-        self._store.commits.commit(request.id)
+        self._store.holds.commit(request.id)
         return messages.CommitResponse()
 
     async def _await_held(self, request: messages.AwaitHeldRequest) -> messages.AwaitHeldResponse:
-        return messages.AwaitHeldResponse(is_held=await self._store.commits.is_held(request.id))
+        return messages.AwaitHeldResponse(is_held=await self._store.holds.is_held(request.id))
 
     async def _settle(self, request: messages.SettleRequest) -> messages.SettleResponse:
-        return self._store.commits.settle(request.id) if request.id else await self._rounds.settle(request)
+        if not request.id:
+            return await self._rounds.settle(request)
+        if not self._store.holds.withdraw(request.id):
+            return messages.SettleResponse(is_under_way=True)
+        return self._store.commits.settle(request.id)
 
     async def _heartbeat(self, request: messages.HeartbeatRequest) -> messages.HeartbeatResponse:
         self._heartbeats.hear(request.client, leaving=request.leaving)

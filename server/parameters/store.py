@@ -13,6 +13,7 @@ from lossd.server.memory.budget import Budget
 from lossd.server.ops.core.stages import sizes
 
 from .commits import Commits
+from .holds import Holds
 from .locks import RWLock, holding
 from .parameter import Name, Parameter
 from .reservations import Reservation
@@ -66,6 +67,7 @@ class Store:
         self.common: dict[str, Parameter] = {}  # from the server's files, and frozen, for every run
         self.epochs = [secrets.randbits(64)]
         self.commits = Commits()
+        self.holds = Holds(self.commits, takes_turns=not shard.index)
         self._lingering: set[asyncio.Task[None]] = set()
 
     def count(self) -> int:

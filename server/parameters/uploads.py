@@ -30,8 +30,10 @@ async def put(store: Store, claims: Claims, request: messages.PutRequest, data: 
         if await upload.may_replace():
             if request.trainable:
                 stack.enter_context(claims.for_training(upload.name.run))
-            if parameters := await replace(store, upload):
-                return parameters[0]
+            change = request.upload if store.shard.count > 1 else 0
+            async with store.holds.changing(upload.name, change, request.upload) as hold:
+                if parameters := await replace(store, upload, hold):
+                    return parameters[0]
     existing = store.find(upload.name)
     if request.if_exists == messages.IF_EXISTS_TAKE_OVER and existing.trainable and not upload.has_made(existing):
         await _take_over(store, existing, request.upload)
@@ -53,7 +55,7 @@ class _Upload(Source):
         self._spec = Spec(whole.shape, arithmetic_type(whole.dtype) if request.trainable else whole.dtype)
         self._incoming, is_drawn = stack.enter_context(Incoming(data, [self._sent])), request.HasField("distribution")
         self._distribution = checked_distribution(request.distribution, self.name.name) if is_drawn else None
-        self.id, self.is_held = request.upload, store.shard.count > 1
+        self.id = request.upload
         self.names, self.nbytes = [self.name], bytes_of(store.shard.spec(self._spec))
         self.label = str(self.name)
 

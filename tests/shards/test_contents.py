@@ -50,10 +50,20 @@ def test_ranks_may_make_one_write_or_their_own_at_the_same_time(client):
         assert client.get("table").tolist() == [[row, row + value] for row in range(9)]
 
 
-def test_of_puts_that_race_to_attach_all_get_one_table(client):
+@pytest.mark.parametrize(("exists", "tables"), [("attach", 1), ("replace", 4)])
+def test_of_puts_and_writes_that_race_one_wins_on_all_shards(client, exists, tables):
     for name in "abcde":
-        puts = [client.futures.put(name, np.full((6, 2), n), exists="attach") for n in range(4)]
-        assert len({each.result().key for each in puts}) == len(np.unique(client.get(name))) == 1
+        puts = [client.futures.put(name, np.full((6, 2), n), exists=exists) for n in range(4)]
+        assert (len({each.result().key for each in puts}), len(np.unique(client.get(name)))) == (tables, 1)
+        writes = [client.futures.assign(each.result(), np.full((6, 2), n)) for n, each in enumerate(puts)]
+        assert ([each.result() for each in writes], len(np.unique(client.get(name)))) == ([None] * 4, 1)
+
+
+def test_an_upload_that_is_given_up_ends_on_every_shard(client, three_shards):
+    before = three_shards.metric("lossd_resident_bytes")
+    with pytest.raises(ZeroDivisionError):
+        client.put("table", np.ones(2**21), progress=lambda done, total: 1 / (total - done))
+    assert (client.list_parameters(), three_shards.metric("lossd_resident_bytes")) == ({}, before)
 
 
 def test_a_get_beside_training_is_of_one_step(client, three_shards, run):

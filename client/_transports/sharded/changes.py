@@ -12,7 +12,7 @@ from lossd.protos.parameters_pb2 import ParameterInfo
 
 from .shards import Deadline, Inbox, Shards
 
-_COMMIT_SECONDS = 2.0  # for which neither a deadline nor Ctrl-C cuts the commits short
+_COMMIT_SECONDS = 2.0  # for which Ctrl-C does not cut the commits short, and a failure waits for the other shards
 _POLL_SECONDS = 0.25
 
 
@@ -23,66 +23,76 @@ class Change:
         self, shards: Shards, change: int, call: int, sends: Sequence[Callable[[], ParameterInfo]], deadline: Deadline
     ) -> None:
         self._shards, self._change, self._call, self._deadline = shards, change, call, deadline
-        self._inbox, self._asked = Inbox(), set[int]()
+        self._inbox, self._has_committed = Inbox(), False
+        self._running = set(range(shards.count))  # the shards whose call has yet to end
+        self._asked: set[int] = set()  # whether they hold it
+        self._just_committed: set[int] = set()
         self.held: set[int] = set()
-        self.answers: dict[int, ParameterInfo] = {}  # of the shards whose call has ended
-        self._committed: set[int] = set()
+        self.answers: dict[int, ParameterInfo] = {}
         for index, send in enumerate(sends):
             on_a_thread(send, self._inbox.of(index))
 
     def make(self) -> list[ParameterInfo]:
-        """A shard that another rank has changed already answers without holding the call."""
+        """Shard 0 comes last, and until then reports no other change of the parameter as held."""
         self.wait()
-        while self.held:
-            self.commit(*self.held)
+        with uninterrupted(_COMMIT_SECONDS):
+            while self.held:
+                self._commit(self.held - {0} or {0})
+                self.wait()
         return [self.answers[index] for index in range(self._shards.count)]
 
-    def commit(self, *indices: int) -> None:
-        """And `wait` for these shards."""
-        request, inbox = Ask("Commit", messages.CommitRequest(id=self._change)), Inbox()
-        self.held.difference_update(indices)
-        self._committed.update(indices)
-        with uninterrupted(_COMMIT_SECONDS):
-            for index in indices:
-                seconds = max(self._deadline.left(), _COMMIT_SECONDS)
-                self._shards.transports[index].start(None, request, seconds, inbox.of(index))
-            for _ in indices:  # a failure shows in the shard's own call
-                inbox.take()
-        self.wait()
-
     def wait(self) -> None:
-        """Until each shard holds the change or has answered. If one fails, the others' calls are withdrawn."""
-        while pending := set(range(self._shards.count)) - self.held - self.answers.keys():
-            self._ask_whether_held(pending - self._committed)
-            if not (arrival := self._inbox.take(_POLL_SECONDS)):
-                self._committed.clear()  # a call that was sent again is held anew
-                continue
-            index, outcome = arrival
-            if isinstance(outcome, bool):
-                self._asked.discard(index)
-                if outcome and index not in self.answers:
-                    self.held.add(index)
-            elif isinstance(outcome, ParameterInfo):
-                self.answers[index] = outcome
-                self.held.discard(index)
-            else:
-                self._fail(index, outcome)
+        """Until each shard holds the change, or has answered because another rank has made it there."""
+        while pending := self._running - self.held:
+            for index in pending - self._just_committed - self._asked if self._deadline.left() else ():
+                self._ask_whether_held(index)
+            if failure := self._hear(_POLL_SECONDS):
+                self._fail(*failure)
 
     def withdraw(self) -> None:
+        """And wait a moment for the calls to end, so that their memory is free."""
+        deadline = Deadline(_COMMIT_SECONDS)
         with contextlib.suppress(LossdError):
-            self._shards.outcomes("Settle", messages.SettleRequest(id=self._call), _COMMIT_SECONDS)
+            self._shards.outcomes("Settle", messages.SettleRequest(id=self._call), deadline.left())
+        while self._running and deadline.left():
+            self._hear(deadline.left())
 
-    def _ask_whether_held(self, indices: set[int]) -> None:
-        for index in indices - self._asked if self._deadline.left() else ():
+    def _hear(self, seconds: float) -> tuple[int, BaseException] | None:
+        """Take note of the next outcome, and return it if it is a failure."""
+        if not (arrival := self._inbox.take(seconds)):
+            self._just_committed.clear()  # a call that was sent again is held anew
+            return None
+        index, outcome = arrival
+        if isinstance(outcome, bool):
+            self._asked.remove(index)
+            self.held |= {index} & self._running if outcome else set()
+            return None
+        self._running.remove(index)
+        self.held.discard(index)
+        if isinstance(outcome, BaseException):
+            return index, outcome
+        self.answers[index] = outcome
+        return None
 
-            def deliver(outcome: Any, index: int = index) -> None:
-                if not isinstance(outcome, BaseException):  # or the shard's own call fails too
-                    self._inbox.of(index)(outcome.is_held)
+    def _ask_whether_held(self, index: int) -> None:
+        def deliver(outcome: Any) -> None:  # a failure shows in the shard's own call too
+            self._inbox.of(index)(not isinstance(outcome, BaseException) and outcome.is_held)
 
-            self._asked.add(index)
-            ask = Ask("AwaitHeld", messages.AwaitHeldRequest(id=self._change))
-            self._shards.transports[index].start(None, ask, self._deadline.left(), deliver)
+        self._asked.add(index)
+        ask = Ask("AwaitHeld", messages.AwaitHeldRequest(id=self._change))
+        self._shards.transports[index].start(None, ask, self._deadline.left(), deliver)
+
+    def _commit(self, indices: set[int]) -> None:
+        request = Ask("Commit", messages.CommitRequest(id=self._change))
+        self.held, self._just_committed, self._has_committed = self.held - indices, set(indices), True
+        for index in indices:
+            self._shards.transports[index].start(None, request, _COMMIT_SECONDS, lambda outcome: None)
 
     def _fail(self, index: int, error: BaseException) -> None:
         self.withdraw()
-        raise self._shards.blamed(index, error) if isinstance(error, LossdError) else error
+        if not isinstance(error, LossdError):  # such as a progress callback's
+            raise error
+        blamed = self._shards.blamed(index, error)
+        if self._has_committed and self.answers:
+            blamed.args, blamed.is_partial = (f"{blamed} Other shards have made the change, so make it again.",), True
+        raise blamed

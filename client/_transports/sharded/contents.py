@@ -13,7 +13,7 @@ from lossd.client._concurrency.signals import uninterrupted
 from lossd.client._transports.base import Download, Progress, Upload, allocate, on_a_thread
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import InvalidArgument, NotFound, parameter_label
+from lossd.protos.errors import Cancelled, InvalidArgument, NotFound, parameter_label
 from lossd.protos.indices import check_distinct, check_rows
 from lossd.protos.parameters_pb2 import ParameterInfo
 from lossd.protos.tensors import (
@@ -37,10 +37,16 @@ class _Meter:
 
     def __init__(self, progress: Progress, totals: Sequence[int | None]) -> None:
         self._progress, self._lock = progress, threading.Lock()
-        self._done, self._totals = [0] * len(totals), list(totals)
+        self._done, self._totals, self._is_closed = [0] * len(totals), list(totals), False
+
+    def close(self) -> None:
+        """Transfers that are still under way end at their next chunk."""
+        self._is_closed = True
 
     def hear(self, index: int, done: int, total: int) -> None:
         with self._lock:
+            if self._is_closed:
+                raise Cancelled("the call was given up.")
             is_news = (done, total) != (self._done[index], self._totals[index])
             self._done[index], self._totals[index] = done, total
             if is_news and None not in self._totals and (whole := sum(filter(None, self._totals))):
@@ -52,7 +58,6 @@ class Contents:
         self._shards, self._identities = shards, identities
 
     def put(self, request: messages.PutRequest, arrays: Sequence[Array], progress: Progress, timeout: float) -> Any:
-        """Of puts that race for a name, the one that shard 0 takes is the one for all."""
         deadline, count = Deadline(timeout), self._shards.count
         if request.if_exists == messages.IF_EXISTS_TAKE_OVER:  # which would drop a step that others have taken
             with contextlib.suppress(NotFound):
@@ -62,10 +67,8 @@ class Contents:
             sends = self._uploads([request] * count, parts, progress, deadline)
             change = Change(self._shards, request.upload, request.upload, sends, deadline)
             change.wait()
-            if len(change.held) == count and request.if_exists != messages.IF_EXISTS_REPLACE:
-                change.commit(0)
             if change.held and any(info.lineage != request.upload for info in change.answers.values()):
-                change.withdraw()
+                change.withdraw()  # only some shards have the name: from a put that is ahead, or from before a crash
                 return self._identities.find(request.parameter, deadline.left())
             return self._joined(change.make(), deadline)
 
@@ -145,9 +148,9 @@ class Contents:
             return done
 
         while True:
-            meter = _Meter(progress, [None] * len(requests))
-            calls = [functools.partial(download, meter, index) for index in range(len(requests))]
-            downloads: list[Download] = self._shards.results([functools.partial(on_a_thread, each) for each in calls])
+            with contextlib.closing(_Meter(progress, [None] * len(requests))) as meter:
+                calls = [functools.partial(download, meter, index) for index in range(len(requests))]
+                downloads: list[Download] = self._shards.results([functools.partial(on_a_thread, c) for c in calls])
             if self._identities.are_of_one_step([each.info for each in downloads], deadline.left()):
                 return downloads
 

@@ -75,13 +75,13 @@ class Editor:
 
     async def make(self, writer: Writer, edit: Edit) -> None:
         parameter = edit.parameter
-        async with self._turns.setdefault((parameter.name, edit.id), asyncio.Lock()):
+        turn = self._turns.setdefault((parameter.name, edit.id), asyncio.Lock())
+        async with self._store.holds.changing(parameter.name, writer.change, writer.call) as hold, turn:
             spec = (await _once_whole(lambda: parameter)).spec
             with Reservation(self._store.budget) as memory:
                 if self._is_needed(writer, edit):
                     await edit.prepare(memory)
-                    finish = functools.partial(self._finish, writer, edit, spec, memory)
-                    await self._store.commits.when_committed(writer.change, writer.call, finish)
+                    await hold(functools.partial(self._finish, writer, edit, spec, memory))
 
     async def _finish(self, writer: Writer, edit: Edit, spec: Spec, memory: Reservation) -> None:
         parameter = edit.parameter
