@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -27,7 +27,7 @@ from lossd.protos.tensors import (
     encode_tensor,
 )
 
-from .changes import Change
+from .changes import Change, Send
 from .identities import Identities
 from .shards import Deadline, Shards
 
@@ -56,6 +56,7 @@ class _Meter:
 class Contents:
     def __init__(self, shards: Shards, identities: Identities) -> None:
         self._shards, self._identities = shards, identities
+        self._under_way: set[int] = set()  # the calls whose commits have begun
 
     def put(self, request: messages.PutRequest, arrays: Sequence[Array], progress: Progress, timeout: float) -> Any:
         deadline, count = Deadline(timeout), self._shards.count
@@ -63,14 +64,13 @@ class Contents:
             with contextlib.suppress(NotFound):
                 self._identities.find(request.parameter, timeout)
         parts = [[shard.part(array) for array in arrays] for shard in self._shards.all]
-        with uninterrupted():
-            sends = self._uploads([request] * count, parts, progress, deadline)
-            change = Change(self._shards, request.upload, request.upload, sends, deadline)
-            change.wait()
-            if change.held and any(info.lineage != request.upload for info in change.answers.values()):
-                change.withdraw()  # only some shards have the name: from a put that is ahead, or from before a crash
-                return self._identities.find(request.parameter, deadline.left())
-            return self._joined(change.make(), deadline)
+        sends = self._uploads([request] * count, parts, progress)
+        with uninterrupted(), Change(self._shards, "Put", request.upload, request.upload, sends, timeout) as change:
+            change.prepare()
+            if not change.held or all(info.lineage == request.upload for info in change.answers.values()):
+                return self._joined(change.commit(self._under_way), deadline)
+        # Only some shards have the name: from a put that is ahead, or from before a crash.
+        return self._identities.find(request.parameter, deadline.left())
 
     def write(self, request: messages.WriteRequest, arrays: Sequence[Array], progress: Progress, timeout: float) -> Any:
         """Every shard gets the write, even one without a row of it, since each keeps count of the ranks' writes."""
@@ -85,7 +85,7 @@ class Contents:
             del each.tensors[:]
             each.tensors.extend(encode_specs(dict(zip(specs, local, strict=True))))
         try:
-            return self._edit(requests[0].writer, self._uploads(requests, parts, progress, deadline), deadline)
+            return self._edit("Write", requests[0].writer, self._uploads(requests, parts, progress), timeout)
         except InvalidArgument:
             if "ids" not in specs:
                 _check_shapes(self._identities.find(request.writer.parameter, deadline.left()), specs)
@@ -94,13 +94,15 @@ class Contents:
     def resize(self, request: messages.ResizeRequest, timeout: float) -> messages.ResizeResponse:
         requests = self._edits(request, f"{request.rows} rows".encode())
 
-        def send(index: int) -> Any:
-            return self._shards.transports[index].ask("Resize", requests[index], timeout).info
+        def send(index: int, seconds: float) -> Any:
+            return self._shards.transports[index].ask("Resize", requests[index], seconds).info
 
         sends = [functools.partial(send, index) for index in range(self._shards.count)]
-        return messages.ResizeResponse(info=self._edit(requests[0].writer, sends, Deadline(timeout)))
+        return messages.ResizeResponse(info=self._edit("Resize", requests[0].writer, sends, timeout))
 
     def settle(self, request: messages.SettleRequest, timeout: float) -> messages.SettleResponse:
+        if request.id in self._under_way:
+            return messages.SettleResponse(is_under_way=True)
         replies = self._shards.ask("Settle", request, timeout)
         if any(each.is_under_way for each in replies):
             return messages.SettleResponse(is_under_way=True)
@@ -163,12 +165,10 @@ class Contents:
         check_rows("ids", ids, info.shape[0], _label(info))
         return [[shard.local_ids(ids[own := shard.holds(ids)]), values[own]] for shard in self._shards.all]
 
-    def _uploads(
-        self, requests: Sequence[Upload], parts: Sequence[Sequence[Array]], progress: Progress, deadline: Deadline
-    ) -> list[Callable[[], ParameterInfo]]:
+    def _uploads(self, requests: Sequence[Upload], parts: Sequence[Sequence[Array]], progress: Progress) -> list[Send]:
         meter = _Meter(progress, [sum(array.nbytes for array in own) for own in parts])
         return [
-            functools.partial(to.put, requests[n], parts[n], functools.partial(meter.hear, n), deadline.left())
+            functools.partial(to.put, requests[n], parts[n], functools.partial(meter.hear, n))
             for n, to in enumerate(self._shards.transports)
         ]
 
@@ -181,9 +181,11 @@ class Contents:
             each.writer.change = change
         return requests
 
-    def _edit(self, writer: messages.Writer, sends: Sequence[Callable[[], ParameterInfo]], deadline: Deadline) -> Any:
-        with uninterrupted():
-            return self._joined(Change(self._shards, writer.change, writer.call, sends, deadline).make(), deadline)
+    def _edit(self, method: str, writer: messages.Writer, sends: Sequence[Send], timeout: float) -> ParameterInfo:
+        deadline = Deadline(timeout)
+        with uninterrupted(), Change(self._shards, method, writer.change, writer.call, sends, timeout) as change:
+            change.prepare()
+            return self._joined(change.commit(self._under_way), deadline)
 
     def _joined(self, parts: Sequence[ParameterInfo], deadline: Deadline) -> ParameterInfo:
         (info,) = self._identities.joined([[each] for each in parts], deadline.left())
@@ -201,7 +203,8 @@ def _ids_of(rows: pb.Tensor) -> Array:
 def _check_shapes(info: ParameterInfo, specs: dict[str, Spec]) -> None:
     """A shard's own message would have the shapes of its part."""
     for name, spec in specs.items():
-        if spec.shape[:1] != tuple(info.shape[:1]) or (name == "value" and spec.shape != tuple(info.shape)):
+        is_by_row = name != "value" and spec.shape == tuple(info.shape[:1])  # as some optimizers' state is
+        if spec.shape != tuple(info.shape) and not is_by_row:
             raise InvalidArgument(
                 f"{name} has shape {spec.shape}, but {_label(info)} needs {tuple(info.shape)}."
             ) from None
