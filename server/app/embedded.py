@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 from lossd.server.engine.engine import Engine
 from lossd.server.memory.host import HostMemory
-from lossd.server.scheduling.eager import start_now
 from lossd.server.telemetry.metrics import Metrics
 
 from .devices import open_device
@@ -134,7 +133,7 @@ class EmbeddedEngine:
         own = asyncio._get_running_loop()
         asyncio._set_running_loop(self.loop)
         try:
-            return start_now(work)
+            return asyncio.Task(work, loop=self.loop, eager_start=True)
         finally:
             asyncio._set_running_loop(own)
 

@@ -1,6 +1,5 @@
 """A resident parameter, and the round of training that it is in."""
 
-import asyncio
 import math
 import secrets
 from collections.abc import Collection, Hashable, Mapping
@@ -133,7 +132,6 @@ class Parameter:
 
         The ids are on the host, in any order, and may repeat. Without `watchers` there is no need to call it.
         """
-        await asyncio.sleep(0)  # so that work from `start_now` has a task, which the watchers' timeouts need
         for watcher in list(self.watchers):
             await watcher.before_change(rows)
 

@@ -9,7 +9,6 @@ from lossd.protos.errors import Cancelled, Conflict, DeadlineExceeded, InvalidAr
 from lossd.server.parameters.locks import RWLock, holding, holding_now
 from lossd.server.parameters.parameter import Name
 from lossd.server.parameters.store import Store
-from lossd.server.scheduling.eager import start_now
 from lossd.server.telemetry.failures import as_failure
 
 from .barrier import Barrier
@@ -143,7 +142,7 @@ class Collectives:
 
     def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
         """Work that goes on if its callers leave, and that `finish` waits for."""
-        if not (task := start_now(work)).done():
+        if not (task := asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)).done():
             self._working.add(task)
             task.add_done_callback(self._working.discard)
         return task
