@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,6 @@ from ._concurrency.future import CallFuture, failed
 from ._concurrency.signals import uninterrupted, wait
 from ._concurrency.timers import DeliveryThread
 from ._handles import Handle
-
-Result = TypeVar("Result")
 
 
 class BackgroundCall(threading.Thread):
@@ -47,7 +45,7 @@ def end_turn(thread: threading.Thread | None = None) -> None:
 _last: weakref.WeakKeyDictionary[Handle, BackgroundCall] = weakref.WeakKeyDictionary()
 
 
-def start_in_background(call: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
+def start_in_background[Result](call: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
     """It cannot be cancelled. Calls on one trainable handle run in the order in which they were made."""
     try:
         arguments, keywords = _snapshot(arguments), _snapshot(keywords)

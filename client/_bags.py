@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ._transports.base import Request
 
 OP = "embedding_bags"
 
-Table: TypeAlias = Handle | Array
+type Table = Handle | Array
 
 _SIGNIFICANT_BITS = 5  # of a padded length
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import InvalidArgument, quoted
@@ -15,10 +15,6 @@ from ._results import Results
 from ._session import Session
 from ._transports.base import Request
 
-Arrays = TypeVar("Arrays")
-Specs = TypeVar("Specs")
-Ops = TypeVar("Ops")
-
 Tensor = Any  # whatever NumPy or DLPack reads, or a Handle
 Names = str | Iterable[str]
 
@@ -29,7 +25,7 @@ def _as_input(name: str, tensor: Tensor, elements: str) -> Array | Handle:
     return tensor if type(tensor) is Handle else as_array(name, tensor, elements)
 
 
-class OpCalls(abc.ABC, Generic[Arrays, Specs, Ops]):
+class OpCalls[Arrays, Specs, Ops](abc.ABC):
     """Every call takes `timeout`, in seconds, which defaults to the one given to `connect`."""
 
     _session: Session

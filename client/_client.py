@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Concatenate, NoReturn, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NoReturn, Self
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 
@@ -30,9 +30,6 @@ from ._transports.grpc.transport import GrpcTransport
 from ._transports.in_process import InProcessTransport
 from ._transports.sharded.shards import PREFIX, listed_shards
 from ._transports.sharded.transport import ShardedTransport
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
 
 
 def connect(
@@ -140,7 +137,7 @@ class Client(
         return read(self._session.ask(rpc, request(), timeout))
 
 
-def _on_a_thread(
+def _on_a_thread[**Arguments, Result](
     call: Callable[Concatenate[Client, Arguments], Result],
 ) -> Callable[Concatenate["Futures", Arguments], Future[Result]]:
     def start(futures: "Futures", /, *arguments: Arguments.args, **keywords: Arguments.kwargs) -> Future[Result]:

@@ -3,12 +3,11 @@
 import os
 import sys
 from pathlib import Path
-from typing import TypeAlias
 
 from lossd.protos.addresses import absolute_path
 from lossd.protos.errors import InvalidArgument, quoted
 
-File: TypeAlias = str | os.PathLike[str]
+type File = str | os.PathLike[str]
 
 
 def variable(name: str) -> str | None:

@@ -4,7 +4,6 @@ import functools
 import operator
 import secrets
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
@@ -94,7 +93,7 @@ def _ticket(run: str, name: str, incarnation: int, rank: int, world_size: int, w
     )
 
 
-Handles: TypeAlias = Handle | Iterable[Handle]
+type Handles = Handle | Iterable[Handle]
 
 
 def distinct(handles: Iterable[Handle]) -> list[Handle]:

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, Generic, TypeVar
-
-Item = TypeVar("Item")
+from typing import Any
 
 
 def _with_parts_joined(items: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +16,7 @@ def _with_parts_joined(items: dict[str, Any]) -> dict[str, Any]:
     return joined
 
 
-class Results(Mapping[str, Item], Generic[Item]):
+class Results[Item](Mapping[str, Item]):
     """A call's results by name, as attributes or as a mapping: `out.loss` is `out["loss"]`.
 
     A result that comes in parts has them as attributes, as in `grads.weight.indices`.

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Segments(NamedTuple):
     bounds: Array
 
 
-SumSegments: TypeAlias = Callable[[Array, Segments, Array], Array]
+type SumSegments = Callable[[Array, Segments, Array], Array]
 
 
 @np.errstate(all="ignore")  # NaN and inf are results

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -20,8 +20,8 @@ from ._heartbeat import TIMEOUT_SECONDS, Heartbeat
 from ._job import Job, OpenStep
 from ._transports.base import Request, Transport
 
-Declarations: TypeAlias = Mapping[str, Mapping[str, pb.OpInfo.Input | None]]  # each op's inputs; None for attributes
-Infos: TypeAlias = Sequence[messages.ParameterInfo]
+type Declarations = Mapping[str, Mapping[str, pb.OpInfo.Input | None]]  # each op's inputs; None for attributes
+type Infos = Sequence[messages.ParameterInfo]
 
 _SETTLE_SECONDS = 0.5  # by which a silent server can delay a put's or load's error
 _POLL_SECONDS = 0.01

@@ -4,7 +4,7 @@ import contextlib
 import math
 import operator
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
@@ -22,7 +22,7 @@ from ._job import OpenStep
 from ._session import Session
 from ._transports.base import Distance
 
-Ruled: TypeAlias = Handles | Mapping[Handle, Mapping[str, Any]]
+type Ruled = Handles | Mapping[Handle, Mapping[str, Any]]
 
 WRITE_GRACE_SECONDS = 2.0  # for which Ctrl-C lets a write finish
 

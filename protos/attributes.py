@@ -1,12 +1,11 @@
 """An op's options as protobuf messages."""
 
 from collections.abc import Mapping
-from typing import TypeAlias
 
 from . import lossd_pb2 as pb
 from .errors import InvalidArgument, quoted
 
-Value: TypeAlias = bool | int | float | str | tuple[int, ...]
+type Value = bool | int | float | str | tuple[int, ...]
 
 
 def encode_attribute(name: str, value: object) -> pb.Attribute:

@@ -5,16 +5,14 @@ import re
 import ssl
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
-
-Value = TypeVar("Value")
+from typing import NamedTuple
 
 AUTHORIZATION, BEARER = "authorization", "Bearer"
 
 _log = logging.getLogger("lossd.credentials")
 
 
-class Rotating(Generic[Value]):
+class Rotating[Value]:
     """What `read` last made of some files. Its ValueError is passed on the first time, and later only logged."""
 
     def __init__(self, read: Callable[[], Value]) -> None:

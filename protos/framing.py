@@ -8,7 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -21,8 +21,7 @@ LARGE_BYTES = 128 * 1024  # from this size on, a tensor travels in chunks or in 
 CHUNK_BYTES = 1024**2
 _ERROR_BYTES = 4096  # a generous guess at a frame without a header
 
-Envelope = TypeVar("Envelope", pb.StreamRequest, pb.StreamResponse)
-Fields: TypeAlias = dict[str, Any]  # of a CallFrame or a ReplyFrame
+type Fields = dict[str, Any]  # of a CallFrame or a ReplyFrame
 
 # The tag of `chunk_id`, its value, the tag of `chunk`, and its length as a varint padded to three bytes.
 _PREFIX = struct.Struct("<BQB3B")
@@ -34,7 +33,9 @@ def _prefix(call_id: int, length: int) -> bytes:
     return _PREFIX.pack(_ID_TAG, call_id, _CHUNK_TAG, *varint)
 
 
-def parse(kind: type[Envelope], message: bytes) -> tuple[Envelope, int, bytes | memoryview]:
+def parse[Envelope: (pb.StreamRequest, pb.StreamResponse)](
+    kind: type[Envelope], message: bytes
+) -> tuple[Envelope, int, bytes | memoryview]:
     """A message's frames, and its chunk with the id of the call that it belongs to."""
     try:
         if len(message) > _PREFIX.size and message[0] == _ID_TAG:
@@ -81,7 +82,7 @@ class _Transfer:
     left: int
 
 
-class Outbox(Generic[Envelope]):
+class Outbox[Envelope: (pb.StreamRequest, pb.StreamResponse)]:
     """What waits to be sent on a stream. A message takes the frames that wait, and one chunk."""
 
     def __init__(self, kind: type[Envelope]) -> None:

@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .tensors import Array
 _IDLE_SECONDS = 5.0
 _LEAST_SPARE_BYTES = 256 * 1024**2
 
-Later: TypeAlias = Callable[[float, Callable[[], None]], object]
+type Later = Callable[[float, Callable[[], None]], object]
 
 
 @dataclass(eq=False)
@@ -24,9 +24,6 @@ class Block:
 
     memory: Any
     reusable: bool = True
-
-
-B = TypeVar("B", bound=Block)
 
 
 def keep_chunks_on_the_heap() -> None:
@@ -38,7 +35,7 @@ def private_block(size: int) -> Block:
     return Block(np.empty(size, np.uint8))
 
 
-class Pool(Generic[B]):
+class Pool[B: Block]:
     """Lends blocks as arrays of bytes, and takes each back once the array and all its views are gone.
 
     Sizes are powers of two, which costs address space only: pages that are never touched take no memory.

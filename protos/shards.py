@@ -6,12 +6,10 @@ id alone, a head and its bias lie together, and resizing moves no row.
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 from .errors import quoted
 from .tensors import Array, Spec
-
-Ids = TypeVar("Ids", int, Array)
 
 SHARD_KEY = "lossd-shard"  # of the metadata in which a caller says which shard it takes a server for
 MOST_SHARDS = 1024
@@ -59,11 +57,11 @@ class Shard(NamedTuple):
     def holds(self, ids: Array) -> Array:
         return ids % self.count == self.index  # type: ignore[no-any-return]
 
-    def local_ids(self, ids: Ids) -> Ids:
+    def local_ids[Ids: (int, Array)](self, ids: Ids) -> Ids:
         """Of rows that it holds."""
         return ids // self.count
 
-    def whole_ids(self, local_ids: Ids) -> Ids:
+    def whole_ids[Ids: (int, Array)](self, local_ids: Ids) -> Ids:
         return local_ids * self.count + self.index  # type: ignore[no-any-return]
 
 

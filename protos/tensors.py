@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 from . import lossd_pb2 as pb
 from .errors import InvalidArgument, quoted
 
-Array: TypeAlias = NDArray[Any]
-Shape: TypeAlias = tuple[int | None, ...]
+type Array = NDArray[Any]
+type Shape = tuple[int | None, ...]
 
 MAX_RANK = 16
 _MAX_EXTENT = 2**56  # of a shape's nonzero sizes multiplied, so that NumPy can hold it even when empty

@@ -5,15 +5,13 @@ import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from typing import Any, TypeVar
+from typing import Any
 
 from lossd.protos.errors import LossdError
 
 from .forks import Origin
 from .locks import Event, RLock
 from .signals import uninterrupted, wait
-
-Result = TypeVar("Result")
 
 
 class _Waiters(list[Any]):
@@ -25,7 +23,7 @@ class _Waiters(list[Any]):
         super().append(waiter)
 
 
-class CallFuture(Future[Result]):
+class CallFuture[Result](Future[Result]):
     """No signal handler runs under its locks: one that was left held would stop the thread that reads replies.
 
     In a forked child, where no thread would ever settle it, it raises in place of waiting.

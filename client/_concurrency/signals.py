@@ -15,12 +15,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 from .forks import Hook, at_fork
 
-Item = TypeVar("Item")
-_Handler: TypeAlias = Callable[[int, FrameType | None], object]
+type _Handler = Callable[[int, FrameType | None], object]
 
 # PyTorch's DataLoader has a handler for SIGCHLD, which raises if a worker has died.
 _NAMES = "SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGCHLD"
@@ -188,7 +187,7 @@ def wait(poll: Callable[[float], object], seconds: float = math.inf) -> bool:
             return False
 
 
-def receive(items: queue.SimpleQueue[Item]) -> Item:
+def receive[Item](items: queue.SimpleQueue[Item]) -> Item:
     """`items.get()`, running handlers meanwhile."""
     while True:
         _run_due_handlers()

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import Message
@@ -17,10 +17,10 @@ from lossd.protos.errors import TooLarge
 from lossd.protos.framing import Assembly, chunks_of
 from lossd.protos.tensors import Array, Slot, Spec, dtype_of
 
-Progress: TypeAlias = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
-Upload: TypeAlias = messages.PutRequest | messages.WriteRequest  # the first message of one
-Deliver: TypeAlias = Callable[[Any], None]  # gets a call's result or its exception, once and on any thread
-Cancel: TypeAlias = Callable[[], None]
+type Progress = Callable[[int, int], object]  # hears of the bytes that have moved, and their total
+type Upload = messages.PutRequest | messages.WriteRequest  # the first message of one
+type Deliver = Callable[[Any], None]  # gets a call's result or its exception, once and on any thread
+type Cancel = Callable[[], None]
 
 
 class Distance(enum.Enum):

@@ -7,7 +7,7 @@ import queue
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from google.protobuf.message import Message
@@ -29,8 +29,6 @@ from .retries import Retries
 
 if TYPE_CHECKING:
     from lossd.server import EmbeddedEngine, Outputs
-
-Result = TypeVar("Result")
 
 
 class _FromProgress(BaseException):
@@ -118,12 +116,12 @@ class InProcessTransport(Transport):
             for task in list(self._tasks):  # those that came too late for the loop to see them
                 task.cancel()
 
-    def _call(self, what: str, attempt: Callable[[], asyncio.Future[Result]], timeout: float) -> Result:
+    def _call[Result](self, what: str, attempt: Callable[[], asyncio.Future[Result]], timeout: float) -> Result:
         with uninterrupted():
             started = self._start(what, attempt, timeout)
             return self._wait(started) if isinstance(started, concurrent.futures.Future) else started
 
-    def _start(
+    def _start[Result](
         self, what: str, attempt: Callable[[], asyncio.Future[Result]], timeout: float
     ) -> Result | concurrent.futures.Future[Result]:
         self._check(what, timeout)
@@ -141,7 +139,7 @@ class InProcessTransport(Transport):
         task.add_done_callback(cancel_first)
         return task
 
-    def _schedule(self, work: Coroutine[None, None, Result]) -> concurrent.futures.Future[Result]:
+    def _schedule[Result](self, work: Coroutine[None, None, Result]) -> concurrent.futures.Future[Result]:
         with self._loop:
             if not self._stop.alive:
                 work.close()
@@ -150,7 +148,7 @@ class InProcessTransport(Transport):
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _run(self, what: str, attempt: Callable[[], Awaitable[Result]], timeout: float) -> Result:
+    def _run[Result](self, what: str, attempt: Callable[[], Awaitable[Result]], timeout: float) -> Result:
         with uninterrupted():
             self._check(what, timeout)
             return self._wait(self._schedule(self._until_done(what, attempt, timeout)))
@@ -163,7 +161,7 @@ class InProcessTransport(Transport):
         if timeout <= 0:
             raise _late(what, timeout)
 
-    def _wait(self, task: concurrent.futures.Future[Result]) -> Result:
+    def _wait[Result](self, task: concurrent.futures.Future[Result]) -> Result:
         done: queue.SimpleQueue[object] = queue.SimpleQueue()
         task.add_done_callback(done.put)
         try:
@@ -172,7 +170,7 @@ class InProcessTransport(Transport):
             task.cancel()
         return _result_of(task)
 
-    async def _until_done(
+    async def _until_done[Result](
         self,
         what: str,
         attempt: Callable[[], Awaitable[Result]],
@@ -213,7 +211,7 @@ def _late(what: str, timeout: float) -> DeadlineExceeded:
     return DeadlineExceeded(f"no answer to {what} within {timeout:g} s. If it needs longer, pass timeout=.")
 
 
-def _result_of(task: concurrent.futures.Future[Result]) -> Result:
+def _result_of[Result](task: concurrent.futures.Future[Result]) -> Result:
     try:
         return task.result()
     except concurrent.futures.CancelledError:

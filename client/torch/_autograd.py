@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ._resident.parameter import Parameter
 from ._resident.view import View
 from ._tensors import Like, to_gradient, to_tensor
 
-Tensors: TypeAlias = Mapping[str, Tensor]
+type Tensors = Mapping[str, Tensor]
 
 
 @dataclass(eq=False)
@@ -62,7 +62,7 @@ class Rule:
             self._seen[0][0].refuse("tracing", "A trace would keep this call's result. Trace the rest of the model.")
         self.client = self.given_client or (self._seen[0][0].client if self._seen else default_client())
         saved = tensors if saved is None else saved
-        _, output, *further = _Remote.apply(self, tensors, saved, *self.trained.values(), *tensors.values())  # type: ignore[no-untyped-call]
+        _, output, *further = _Remote.apply(self, tensors, saved, *self.trained.values(), *tensors.values())
         if dtype and dtype != output.dtype:
             output = output.to(dtype)
         return (output, *further) if further else output
@@ -153,7 +153,7 @@ class _Remote(torch.autograd.Function):
             gradients = rule.backward(upstream, saved)
         else:  # create_graph=True
             gradients = {
-                name: _Final.apply(rule.op, gradient, anchor, upstream)  # type: ignore[no-untyped-call]
+                name: _Final.apply(rule.op, gradient, anchor, upstream)
                 for name, gradient in torch.no_grad()(rule.backward)(upstream, saved).items()
             }
         return None, None, None, *zeros, *map(gradients.get, ctx.input_names)

@@ -48,7 +48,7 @@ def active_ddp() -> torch.nn.parallel.DistributedDataParallel | None:
 
 
 def is_tracing() -> bool:
-    """By `torch.jit.trace` or `make_fx`."""
+    """By `make_fx`, or by `torch.jit.trace` in the releases that have it."""
     return torch._C._is_tracing() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 

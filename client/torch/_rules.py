@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,7 +13,7 @@ from ._autograd import Rule, Tensors
 from ._internals import graph_is_retained
 from ._tensors import Like, to_tensor
 
-Pullback: TypeAlias = Callable[[Tensor, Tensors, Like], Tensor]  # of the upstream gradient, what was saved, an input
+type Pullback = Callable[[Tensor, Tensors, Like], Tensor]  # of the upstream gradient, what was saved, an input
 
 
 @dataclass(eq=False, kw_only=True)

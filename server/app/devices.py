@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from lossd.server.kernels import Backend, DeviceLost, DeviceUnavailable
 from lossd.server.kernels.cache import cache_folder
@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 _MOST_PINNED = 0.25  # of the memory limit
 
-WrapBackend: TypeAlias = Callable[[Backend], Backend]
+type WrapBackend = Callable[[Backend], Backend]
 
 
 class Device(NamedTuple):

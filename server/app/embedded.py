@@ -9,7 +9,7 @@ import selectors
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, Future
-from typing import Any, TypeVar
+from typing import Any
 
 from lossd.server.engine.engine import Engine
 from lossd.server.memory.host import HostMemory
@@ -18,8 +18,6 @@ from lossd.server.telemetry.metrics import Metrics
 from .devices import open_device
 from .settings import Settings
 from .starting import start_engine
-
-Result = TypeVar("Result")
 
 _HELPER_THREADS = 8  # for files, copies and callers' progress callbacks
 
@@ -128,7 +126,7 @@ class EmbeddedEngine:
             self.close()
             raise
 
-    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+    def start[Result](self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
         """For the loop, or a thread that has borrowed it, on which `work` then runs until it first waits."""
         own = asyncio._get_running_loop()
         asyncio._set_running_loop(self.loop)

@@ -7,7 +7,7 @@ import hmac
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import grpc
 from grpc.experimental import wrap_server_method_handler
@@ -22,8 +22,8 @@ from lossd.server.telemetry.failures import StartupError
 from .listeners import check_address
 from .settings import Settings
 
-Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-Refuse: TypeAlias = Callable[[LossdError, Context], Awaitable[None]]
+type Handler = "grpc.RpcMethodHandler[Any, Any]"
+type Refuse = Callable[[LossdError, Context], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-DeviceArray: TypeAlias = Any  # an array of the back end's namespace
+type DeviceArray = Any  # an array of the back end's namespace
 
 
 _MOST_BYTES_COMPARED = 1024**2

@@ -8,7 +8,7 @@ import contextlib
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 from lossd.protos.errors import Cancelled
 
@@ -16,7 +16,7 @@ from .commits import WITHDRAWN, Commits
 from .parameter import Name
 from .waiting import to_the_end
 
-Hold: TypeAlias = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs the rest of a change, once it may
+type Hold = Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]  # runs the rest of a change, once it may
 
 _LONGEST_WAIT_SECONDS = 0.1  # so that a client need not cancel a wait that it has no more use for
 

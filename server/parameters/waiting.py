@@ -3,12 +3,10 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
-async def to_the_end(work: Awaitable[Result]) -> Result:
+async def to_the_end[Result](work: Awaitable[Result]) -> Result:
     """A cancellation takes effect once the work has ended, so the caller's locks and files last as long as it does."""
     task = asyncio.ensure_future(work)
     try:
@@ -22,5 +20,5 @@ async def to_the_end(work: Awaitable[Result]) -> Result:
         raise
 
 
-async def on_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+async def on_thread[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     return await to_the_end(asyncio.get_running_loop().run_in_executor(None, function, *arguments))

@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 from collections.abc import AsyncIterator
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError, Message
@@ -14,11 +14,10 @@ from lossd.server.telemetry.failures import as_failure
 from lossd.server.telemetry.logs import log_request, new_id
 from lossd.server.telemetry.metrics import Metrics
 
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Request = TypeVar("Request", bound=Message)
+type Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def parse(kind: type[Request], message: bytes) -> Request:
+def parse[Request: Message](kind: type[Request], message: bytes) -> Request:
     try:
         return kind.FromString(message)
     except DecodeError:  # for which gRPC would say UNKNOWN, and log a traceback

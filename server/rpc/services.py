@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
@@ -20,9 +20,6 @@ from .regions import Regions
 from .reporting import Context, Reporter, parse
 from .stream import Stream
 from .unary import Unary
-
-Result = TypeVar("Result")
-Upload = TypeVar("Upload", messages.PutRequest, messages.WriteRequest)
 
 SERVICES = pb.DESCRIPTOR.services_by_name["LossService"], messages.DESCRIPTOR.services_by_name["ParameterService"]
 
@@ -105,14 +102,16 @@ class Services:
                     await _unless_stalled(context.write(messages.GetResponse(data=chunk.tobytes()).SerializeToString()))
 
 
-async def _unless_stalled(transfer: Awaitable[Result]) -> Result:
+async def _unless_stalled[Result](transfer: Awaitable[Result]) -> Result:
     try:
         return await asyncio.wait_for(transfer, _STALL_SECONDS)
     except TimeoutError:
         raise Unavailable(f"the transfer stood still for {_STALL_SECONDS:g} s.") from None
 
 
-async def _upload(kind: type[Upload], context: Context) -> tuple[Upload, AsyncIterator[bytes]]:
+async def _upload[Upload: (messages.PutRequest, messages.WriteRequest)](
+    kind: type[Upload], context: Context
+) -> tuple[Upload, AsyncIterator[bytes]]:
     """Its first message, and the bytes of all of them."""
 
     async def next_request() -> Upload | None:

@@ -2,14 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Generic, TypeVar
 
 from .task import BatchGroup
 
-Item = TypeVar("Item", bound=Hashable)
 
-
-class WorkQueue(Generic[Item]):
+class WorkQueue[Item: Hashable]:
     """Small requests leave in batches, in order of arrival. Large ones leave a slice at a time, in rotation.
 
     The two kinds take turns, so a small request waits for one slice at most, and a large one never starves.

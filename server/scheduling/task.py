@@ -5,7 +5,7 @@ Ops write it as a generator. Each `yield` hands over a stage, and returns once a
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from lossd.protos.tensors import Spec
 from lossd.server.kernels import Launch
@@ -47,6 +47,6 @@ class Stage:
     `streams`, and of any result that lies over that input."""
 
 
-Stages: TypeAlias = Iterator[Stage]
+type Stages = Iterator[Stage]
 
 NO_WORK = Stage(0, 0, list[Launch]().__getitem__)

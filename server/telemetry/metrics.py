@@ -9,7 +9,6 @@ import itertools
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeAlias
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -25,7 +24,7 @@ from lossd.protos.errors import InvalidArgument, LossdError, Overloaded, TooLarg
 from lossd.server.version import VERSION
 
 # Maps a metric's name to its description and to the function that reads it.
-Readings: TypeAlias = Mapping[str, tuple[str, Callable[[], float]]]
+type Readings = Mapping[str, tuple[str, Callable[[], float]]]
 
 _SECONDS = [float(f"{digits}e{power}") for power in range(-5, 1) for digits in (5, 7, 10, 15, 20, 30)]
 _REFUSALS = InvalidArgument, TooLarge, Overloaded

@@ -5,7 +5,7 @@ import functools
 import queue
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 from grpc_health.v1.health_pb2_grpc import HealthStub
@@ -18,8 +18,6 @@ from lossd.protos.lossd_pb2_grpc import LossServiceStub
 from lossd.protos.parameters_pb2_grpc import ParameterServiceStub
 
 from .connection import Connection
-
-Reply = TypeVar("Reply")
 
 # The services of the methods that are not ParameterService's.
 _STUBS: dict[str, Callable[[grpc.Channel], Any]] = {
@@ -54,7 +52,7 @@ class Rpc:
         self._deadline = time.monotonic() + timeout
         self._retries = Retries(connection.route)
 
-    def run(self, attempt: Callable[..., Reply]) -> Reply:
+    def run[Reply](self, attempt: Callable[..., Reply]) -> Reply:
         """`attempt` gets the method and gRPC's options for it, and makes the whole RPC, so that it can be made again.
 
         It needs none of the threads that run futures' callbacks, so that even a callback can wait for it.
@@ -75,7 +73,7 @@ class Rpc:
             "If it needs longer, pass timeout= to the call or to connect."
         )
 
-    def _try(self, attempt: Callable[..., Reply], seconds: float) -> Reply | LossdError:
+    def _try[Reply](self, attempt: Callable[..., Reply], seconds: float) -> Reply | LossdError:
         """Returns the call's own error. One from a signal handler or a `progress` callback is raised, not retried."""
         with contextlib.ExitStack() as stack:
             try:

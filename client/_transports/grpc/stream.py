@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
 import grpc
 
@@ -30,7 +30,7 @@ _LINGER_SECONDS = 10e-6
 
 
 # A frame with its chunked tensors, the progress of a call's region, or the id of a call to cancel.
-_Outgoing: TypeAlias = tuple[framing.Fields, list[Array]] | pb.Filled | int
+type _Outgoing = tuple[framing.Fields, list[Array]] | pb.Filled | int
 
 
 class Receiver(Protocol):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from lossd.client._headers import Resident, call_request
 from lossd.client._results import Results
@@ -14,7 +14,7 @@ from lossd.protos.tensors import Array, Slot, Spec, decode_specs
 from .identities import Identities
 from .shards import Deadline, Shards
 
-Inputs: TypeAlias = Mapping[str, Array | Resident | Spec]  # a Spec is an input whose elements are left out
+type Inputs = Mapping[str, Array | Resident | Spec]  # a Spec is an input whose elements are left out
 
 
 class Header:

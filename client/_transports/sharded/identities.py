@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from lossd.client._concurrency.signals import sleep
 from lossd.protos import lossd_pb2 as pb
@@ -13,8 +13,7 @@ from lossd.protos.parameters_pb2 import ParameterInfo
 
 from .shards import Deadline, Shards
 
-Ticketed = TypeVar("Ticketed")  # a message with `tickets`
-Parts: TypeAlias = Sequence[ParameterInfo | None]  # what each shard says of one parameter, if it has it
+type Parts = Sequence[ParameterInfo | None]  # what each shard says of one parameter, if it has it
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.02  # with shards that disagree, as they do while another client commits
 _MEND = "Load a checkpoint, or to go on without that state, put the parameter with exists='replace' or delete it."
@@ -127,7 +126,7 @@ class Identities:
     def names(self, name: pb.ParameterName) -> list[pb.ParameterName]:
         return [pb.ParameterName(run=name.run, name=name.name, epoch=epoch) for epoch in self.epochs(name.epoch)]
 
-    def with_own_tickets(self, message: Ticketed) -> list[Ticketed]:
+    def with_own_tickets[Ticketed](self, message: Ticketed) -> list[Ticketed]:
         """A message for each shard."""
         if not self._offsets:
             return [message] * self._shards.count

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from lossd.protos.tensors import Array
 
 from .features import Features, Layout
 
-Empty: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], Array]
+type Empty = Callable[[tuple[int, ...], np.dtype[Any]], Array]
 
 _BYTES_AT_ONCE = 256 * 1024  # of rows that are added up, which then stay in the cache
 

@@ -7,7 +7,7 @@ import math
 import queue
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -19,8 +19,8 @@ from lossd.protos.errors import Cancelled, Conflict, InvalidArgument, LossdError
 from lossd.protos.shards import MOST_SHARDS, Shard
 from lossd.protos.tensors import Array
 
-Start: TypeAlias = Callable[[Deliver], Cancel]
-Requests: TypeAlias = Message | Sequence[Message]  # one for all shards, or one for each
+type Start = Callable[[Deliver], Cancel]
+type Requests = Message | Sequence[Message]  # one for all shards, or one for each
 
 PREFIX = "shards="  # of an address that lists shards, as a sharded client's own does
 

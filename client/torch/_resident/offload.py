@@ -1,7 +1,6 @@
 """Moves a model's tables to the server."""
 
 from collections.abc import Callable, Container, Iterable
-from typing import TypeVar
 
 import torch.distributed as distributed
 from torch import Tensor, nn
@@ -16,13 +15,11 @@ from lossd.protos.errors import InvalidArgument, quoted
 from .module_state import note_parameter
 from .parameter import Parameter, form_cohort
 
-Model = TypeVar("Model", bound=nn.Module)
-
 _TABLES = nn.Embedding, nn.EmbeddingBag
 
 
 @eager
-def offload(
+def offload[Model: nn.Module](
     model: Model,
     *,
     only: str | Iterable[str] | Callable[[str, Tensor], bool] | None = None,

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn, Self, TypeVar
+from typing import Any, ClassVar, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -19,13 +19,11 @@ from lossd.client.torch._internals import (
 )
 from lossd.protos.errors import InvalidArgument
 
-Handler = TypeVar("Handler", bound=Callable[..., Any])
-
 _methods: dict[tuple[type, Any], Callable[..., Any]] = {}  # by the class of the first argument, and the function
 _functions: dict[Any, Callable[..., Any]] = {}
 
 
-def implements(*functions: Any) -> Callable[[Handler], Handler]:
+def implements[Handler: Callable[..., Any]](*functions: Any) -> Callable[[Handler], Handler]:
     """The handler takes the place of these PyTorch functions, if a proxy is anywhere among their arguments."""
 
     def register(handler: Handler) -> Handler:
@@ -65,7 +63,7 @@ class Proxy(TensorSubclass):
         return proxy
 
     @classmethod
-    def implements(cls, *functions: Any) -> Callable[[Handler], Handler]:
+    def implements[Handler: Callable[..., Any]](cls, *functions: Any) -> Callable[[Handler], Handler]:
         """The handler takes the place of these PyTorch functions, if their first argument is of this class."""
 
         def register(handler: Handler) -> Handler:

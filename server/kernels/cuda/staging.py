@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,9 @@ from lossd.server.kernels.backend import DeviceArray
 _ALIGNMENT = 256
 
 # A contiguous device array, and the host arrays that make it up when joined on their first axis.
-Transfer: TypeAlias = tuple[DeviceArray, Sequence[NDArray[Any]]]
-_Pair: TypeAlias = tuple[NDArray[Any], NDArray[Any]]  # a piece in the buffer, and in the caller's memory
-_Span: TypeAlias = tuple[int, int, int]  # an address on the device, one in the buffer, and a size
+type Transfer = tuple[DeviceArray, Sequence[NDArray[Any]]]
+type _Pair = tuple[NDArray[Any], NDArray[Any]]  # a piece in the buffer, and in the caller's memory
+type _Span = tuple[int, int, int]  # an address on the device, one in the buffer, and a size
 
 
 def _pieces(arrays: Iterable[NDArray[Any]], most_bytes: int) -> Iterator[NDArray[Any]]:

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from lossd.protos.attributes import Value
 from lossd.protos.errors import quoted
 
 from .names import unknown_names
 
-Attributes: TypeAlias = Mapping[str, Any]
+type Attributes = Mapping[str, Any]
 
 
 class Domain(NamedTuple):

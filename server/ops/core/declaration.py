@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from lossd.server.scheduling.task import Stages
 from .attributes import Attribute, Attributes
 from .saved import Saving
 
-Specs: TypeAlias = Mapping[str, Spec]
-Arrays: TypeAlias = Mapping[str, Array]
+type Specs = Mapping[str, Spec]
+type Arrays = Mapping[str, Array]
 
 OUTPUT, GRAD_OUTPUT = "output", "grad_output"  # every op's differentiable result, and its upstream gradient
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,8 +12,6 @@ from lossd.server.kernels import Backend, Launch, Shared
 from lossd.server.scheduling.task import NO_WORK, Stage, Stages
 
 from .declaration import GRAD_OUTPUT, Arrays, Program, Specs
-
-Item = TypeVar("Item")
 
 _LEAST_ROW_BYTES = 64  # a shorter row costs a cache line all the same
 
@@ -96,7 +93,7 @@ def row_cost(row_bytes: int) -> int:
     return max(_LEAST_ROW_BYTES, row_bytes)
 
 
-def grouped(backend: Backend, items: Sequence[Item], costs: Sequence[int]) -> tuple[list[list[Item]], int]:
+def grouped[Item](backend: Backend, items: Sequence[Item], costs: Sequence[int]) -> tuple[list[list[Item]], int]:
     """Neighbours in groups of a slice each, the costliest first so that threads end together; and the mean cost."""
     total = sum(costs)
     if total <= backend.slice_bytes:
@@ -118,7 +115,7 @@ def _call(backend: Backend, work: Callable[[], object]) -> None:
     work()
 
 
-def in_parts(work: Callable[[Item], object], parts: Sequence[Item], cost: int) -> Stage:
+def in_parts[Item](work: Callable[[Item], object], parts: Sequence[Item], cost: int) -> Stage:
     """A slice for each part, in which `work` acts on the host's arrays and on those that are on the device already."""
 
     def launch(index: int) -> Launch:
@@ -127,14 +124,14 @@ def in_parts(work: Callable[[Item], object], parts: Sequence[Item], cost: int) -
     return Stage(len(parts), cost, launch, is_even=True)
 
 
-def in_one_piece(work: Callable[[], Item], cost: int) -> Generator[Stage, None, Item]:
+def in_one_piece[Item](work: Callable[[], Item], cost: int) -> Generator[Stage, None, Item]:
     """What `work` returns when it has run as a slice, which keeps much work off the event loop."""
     returned = []
     yield in_parts(lambda _: returned.append(work()), [None], cost)
     return returned[0]
 
 
-def on_device(backend: Backend, work: Callable[[], Item]) -> Generator[Stage, None, Item]:
+def on_device[Item](backend: Backend, work: Callable[[], Item]) -> Generator[Stage, None, Item]:
     """What a little `work` on the device's arrays returns. Only a device of its own needs a slice for that."""
     return work() if backend.xp is np else (yield from in_one_piece(work, 0))
 

@@ -1,7 +1,7 @@
 """Each row's loss as a function of its softmax state, and the factors of its gradient. For the host or the device."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from lossd.server.kernels import DeviceArray, SoftmaxOptions
 from lossd.server.ops.loss.reduction import weighted
@@ -19,7 +19,7 @@ class RowLoss(NamedTuple):
     d_soft_nll: DeviceArray | float
 
 
-LossFunction: TypeAlias = Callable[[Any, SoftmaxOptions, DeviceArray, DeviceArray, DeviceArray, DeviceArray], RowLoss]
+type LossFunction = Callable[[Any, SoftmaxOptions, DeviceArray, DeviceArray, DeviceArray, DeviceArray], RowLoss]
 
 
 def cross_entropy(

@@ -4,7 +4,7 @@ import abc
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from .transform import LogitTransform, normalized
 
 FEW_ROWS = 64  # below which reading the weights takes longer than multiplying by them
 
-DeviceArrays: TypeAlias = Mapping[str, DeviceArray]
+type DeviceArrays = Mapping[str, DeviceArray]
 
 
 def cuts(whole: range, step: int) -> Iterator[slice]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from lossd.server.ops.core.declaration import GRAD_OUTPUT, Arrays, Elements, Inp
 from lossd.server.ops.core.stages import by_rows, running_bytes, sizes, with_float_upstream
 from lossd.server.scheduling.task import Stages
 
-Margins: TypeAlias = tuple[tuple[int, int], ...]  # before and after, on each axis
+type Margins = tuple[tuple[int, int], ...]  # before and after, on each axis
 
 _NARROW = 4  # a border that goes a line at a time, since NumPy is slow across so short an axis
 

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from safetensors import safe_open
 
@@ -12,7 +12,7 @@ from lossd.protos.errors import StorageError, quoted
 
 from .tensor_files import reading
 
-Tensors: TypeAlias = dict[Path, dict[str, list[str]]]
+type Tensors = dict[Path, dict[str, list[str]]]
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _ADAPTER, _ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"

@@ -8,7 +8,7 @@ import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 from lossd.protos.errors import Conflict, LossdError
 from lossd.protos.parameters_pb2 import BeginRequest, FinishRequest, PrepareRequest, TransactionResponse
@@ -16,7 +16,7 @@ from lossd.server.telemetry.failures import as_failure
 
 from .jobs import Heartbeats
 
-Request: TypeAlias = BeginRequest | PrepareRequest | FinishRequest
+type Request = BeginRequest | PrepareRequest | FinishRequest
 
 _PATIENCE_SECONDS = 5.0  # with a client that no longer counts as alive
 _POLL_SECONDS = 0.5
@@ -35,7 +35,7 @@ class Phases:
         """It has done all that can fail. Once this returns, it must take effect."""
 
 
-Work: TypeAlias = Callable[[Phases], Awaitable[TransactionResponse]]
+type Work = Callable[[Phases], Awaitable[TransactionResponse]]
 
 
 class _Transaction(Phases):

@@ -1,12 +1,9 @@
 """Which ranks wait for each other. Plain bookkeeping: no tasks and no clock."""
 
 from collections.abc import Hashable, Set
-from typing import Generic, TypeVar
-
-Call = TypeVar("Call", bound=Hashable)
 
 
-class Barrier(Generic[Call]):
+class Barrier[Call: Hashable]:
     """It is full while every rank but the `joined` ones has a call in it.
 
     A rank has several if a call that is sent again meets its first.

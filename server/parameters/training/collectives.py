@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple
 
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos.errors import Cancelled, Conflict, DeadlineExceeded, InvalidArgument, LossdError
@@ -13,8 +13,7 @@ from lossd.server.telemetry.failures import as_failure
 
 from .barrier import Barrier
 
-Result = TypeVar("Result")
-Terms: TypeAlias = Sequence[Any]  # a Rule or a Scaling for each parameter, or none. The ranks must agree on them.
+type Terms = Sequence[Any]  # a Rule or a Scaling for each parameter, or none. The ranks must agree on them.
 
 _MOST_RANKS_NAMED = 16
 
@@ -140,7 +139,7 @@ class Collectives:
         for waiting in self._waiting.values():
             self._start_or_stop(*waiting)
 
-    def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
+    def start[Result](self, work: Coroutine[Any, Any, Result]) -> asyncio.Future[Result]:
         """Work that goes on if its callers leave, and that `finish` waits for."""
         if not (task := asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)).done():
             self._working.add(task)

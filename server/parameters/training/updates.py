@@ -4,7 +4,6 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
 
 import numpy as np
 
@@ -26,7 +25,7 @@ _log = logging.getLogger(__name__)
 _PAUSES = 0.01, 0.1, 1.0, 5.0  # in seconds, before each further attempt at an update that is half done
 _NO_ROWS = np.empty(0, np.int64)
 
-Piece: TypeAlias = Callable[[], object]
+type Piece = Callable[[], object]
 
 
 class Pieces:

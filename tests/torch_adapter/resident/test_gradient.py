@@ -225,7 +225,6 @@ def test_activation_checkpointing(client, reentrant):
 
 
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")  # which Dynamo reads
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")  # as Dynamo imports Inductor
 @pytest.mark.parametrize("compiled", ["model", "whole step"])
 def test_torch_compile(client, compiled):
     graphs = []

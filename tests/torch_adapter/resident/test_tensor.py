@@ -154,11 +154,9 @@ def test_a_table_that_another_autograd_function_has_returned_is_refused(client):
         F.embedding(ids(0), Reverse.apply(new_model(client).items.weight))
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.trace.*` is deprecated")
-@pytest.mark.parametrize("trace", [torch.jit.trace, lambda model, ids: make_fx(model)(ids)])
-def test_tracing_is_refused(client, trace):
+def test_tracing_is_refused(client):
     with pytest.raises(InvalidArgument, match="A trace would keep this call's result"):
-        trace(new_model(client).users, ids(0))
+        make_fx(new_model(client).users)(ids(0))
 
 
 def test_data_of_another_shape_or_table_is_refused(client):

@@ -9,7 +9,7 @@ A scalar that meets a vector takes the vector's type, so Python literals do not 
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
@@ -19,8 +19,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 WIDTH = 16
 
 # What compiled code passes around. Python itself never holds one.
-Lanes: TypeAlias = Any
-Pointer: TypeAlias = Any
+type Lanes = Any
+type Pointer = Any
 
 # Decorators for functions that only compiled code calls.
 _HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}

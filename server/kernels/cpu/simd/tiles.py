@@ -10,7 +10,7 @@ position's result in its lanes. So one kernel serves wide rows, narrow rows and 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
@@ -50,7 +50,7 @@ ROWS_AHEAD = 8  # scattered rows that are on their way from memory
 
 # An array of any float format, so that formats need no compilation of their own: its bytes along a
 # fourth axis, and the format. One without elements stands for an argument that was left out.
-Operand: TypeAlias = tuple[NDArray[np.uint8], int]
+type Operand = tuple[NDArray[np.uint8], int]
 _NO_OPERAND: Operand = (np.empty((0, 0, 0, 1), np.uint8), formats.FLOAT32)
 
 
