@@ -2,8 +2,8 @@
 #   docker build --file deploy/Dockerfile --target cpu --tag lossd:cpu .
 #   docker build --file deploy/Dockerfile --target cuda --tag lossd:cuda .
 
-# Any Debian or Ubuntu image with Python 3.11 or later and its venv module. CUDA's libraries come as wheels.
-ARG BASE=python:3.11-slim
+# Any Debian or Ubuntu image with Python 3.14 or later and its venv module. CUDA's libraries come as wheels.
+ARG BASE=python:3.15-slim
 
 
 FROM ${BASE} AS installed
