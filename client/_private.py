@@ -29,7 +29,7 @@ _NOT_INHERITED = "LOSSD_NAME", "LOSSD_SHARD", "LOSSD_TLS_", "LOSSD_TOKEN", "LOSS
 class ChildServer:
     """A ready `lossd serve` that ends with this object or process. It listens on `host`, or else on a Unix socket.
 
-    `variables` count where this process has no such variable to pass on. The server inherits the open `files`.
+    The server gets `variables` beside those of this process, and inherits the open `files`.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class ChildServer:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             pass_fds=files,
-            env={**variables, **inherited},
+            env={**inherited, **variables},
             text=True,
             errors="replace",
             start_new_session=True,  # Ctrl-C in a notebook or a debugger must not end it

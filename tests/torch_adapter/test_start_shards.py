@@ -78,11 +78,13 @@ def test_the_shards_of_two_hosts_let_only_the_job_in_and_last_as_long_as_any_ran
         eventually(lambda: all(map(has_ended, servers)))
 
 
-def test_outside_a_job_they_divide_this_host_and_end_with_the_client(tmp_path):
+def test_outside_a_job_they_divide_this_host_leave_its_gpus_alone_and_end_with_the_client(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOSSD_DEVICE", "")
     before = set(psutil.Process().children())
     with remote.start_shards(per_node=2, state_dir=tmp_path) as client:
         servers = set(psutil.Process().children()) - before
         assert (len(servers), client.address.count("unix:")) == (2, 2)
+        assert [each.environ()["LOSSD_DEVICE"] for each in servers] == ["cpu"] * 2
         with pytest.raises(TooLarge, match=in_units(half_the_memory() // 2)):
             client.put("table", Normal((half_the_memory() // 4 + 2**20, 1)))
     assert all(map(has_ended, servers))

@@ -126,7 +126,7 @@ def _secure(ranks: Ranks, kept: contextlib.ExitStack) -> _Access:
 
 def _start_side_by_side(flags: Sequence[list[str]], access: _Access, keep: Callable[[ChildServer], None]) -> None:
     """`keep` gets each server that has started, in order, even if another has not."""
-    variables = {"LOSSD_DEVICE": "cpu", "LOSSD_TOKEN": access.token}  # the GPUs are the ranks'
+    variables = {"LOSSD_DEVICE": variable("LOSSD_DEVICE") or "cpu", "LOSSD_TOKEN": access.token}  # GPUs are the ranks'
     start = functools.partial(ChildServer, host=access.host, variables=variables, files=access.files)
     with ThreadPoolExecutor(len(flags)) as pool:
         starts = [pool.submit(start, each) for each in flags]
