@@ -254,7 +254,14 @@ def test_a_save_that_fails_or_dies_leaves_the_last_and_the_next_clears_up(run):
             assert len(files_of(folder, run)) == 4
 
         train(client, client.load("next", take_over=True)["table"])
+        with connect(shards=shards.addresses, run=f"{run}-written") as other:
+            written = train(other, new_table(other))
+            other.save("before")
+            other.write(written, [1], [[7, 7]])  # a row of the second shard alone
         stop(shards.servers)
+        with connect("inprocess", run=f"{run}-written", state_dir=folder) as one:
+            *_, stopped = one.list_checkpoints()
+            assert one.get(one.load(stopped)["table"])[:, 0].tolist() == [-1, 7, 0]
         with connect("inprocess", run=run, state_dir=folder) as one:
             *_, stopped = one.list_checkpoints()
             assert f"load({stopped!r})" in shards.servers[0].log()
