@@ -1,4 +1,4 @@
-"""The parts of a step of tables.py that no change to lossd's Python could remove, each timed alone."""
+"""The parts of a step of tables.py, each timed alone: the kernels, the bookkeeping, and moving the bytes."""
 
 import functools
 import itertools
@@ -9,9 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import fbgemm_peer
 import numpy as np
 from harness import alternate, latency, milliseconds, print_heading, print_row
-from tables import BATCHES, SECONDS_A_TURN, THREADS, Workload, client_on, fbgemm_step, in_turn, turn_of
+from tables import BATCHES, SECONDS_A_TURN, THREADS, Workload, client_on, fbgemm_step, in_turn, resident, turn_of
 
-from lossd.cli.tables import ROWS, WIDTH
+from lossd.cli.tables import ONE_HOT, ROWS, WIDTH, capped
+from lossd.client._bags import bags_of
+from lossd.client._repeats import Repeats
+from lossd.client.torch._segments import sum_segments
 from lossd.server.kernels import Feature, Update
 from lossd.server.kernels.cpu import CpuBackend
 from lossd.server.memory.pages import mapped_zeros
@@ -77,28 +80,50 @@ def two_calls(client, rows):
     client.forward("relu", input=rows[:1])
 
 
+def grouping(ids, upstream):
+    """What the client does so that each distinct row travels once."""
+    bags = bags_of(ids, [np.broadcast_to(np.float32(0), (height, WIDTH)) for height in ROWS])
+    bags.sum_segments = sum_segments
+    repeats = Repeats.of(bags)
+    repeats.sum_by_row(upstream, rows := np.empty(repeats.bags.shape, FLOAT32))
+    repeats.pool(rows, np.empty_like(upstream))
+
+
 def main():
-    work, kernels = Workload(), Kernels()
+    work, kernels, times, sizes = Workload(), Kernels(), {}, []
     peer = fbgemm_peer.Tables(ROWS, WIDTH, work.optimizer, work.settings())
-    print_heading("Work", "FBGEMM", "Kernels", "Copy of the gradient", "Round trips, `unix:`", "Rows, TCP", "Each way")
-    with client_on("unix") as unix, client_on("tcp") as tcp:
-        for batch, (size, lengths) in BATCHES.items():
+    with client_on("inprocess") as own, client_on("unix") as unix, client_on("tcp") as tcp:
+        small = Workload(rows=capped(10))
+        empty_step = in_turn(resident(small, own).step, *small.data(1, ONE_HOT))
+        for size, lengths in BATCHES.values():
             inputs, upstream = work.data(size, lengths)
             kernels.prepare(inputs, upstream)
             step = in_turn(functools.partial(fbgemm_step, peer), list(map(fbgemm_peer.packed, inputs)), upstream)
             rows = filled(sum(min(size, len(ids.unique())) for ids in inputs[0]), WIDTH)
-            calls = (
-                functools.partial(np.copyto, filled(*upstream.shape), upstream.numpy()),
-                functools.partial(two_calls, unix, rows[:1]),
-                functools.partial(two_calls, tcp, rows),
-            )
-            times = alternate(
+            sizes.append(f"{rows.nbytes / 1e6:.1f} MB")
+            calls = {
+                "a step of batch 1, in process": empty_step,
+                "one copy of the upstream gradient": functools.partial(
+                    np.copyto, filled(*upstream.shape), upstream.numpy()
+                ),
+                "two empty round trips, `unix:`": functools.partial(two_calls, unix, rows[:1]),
+                "two round trips with the rows, TCP": functools.partial(two_calls, tcp, rows),
+                "grouping, pooling and summing on the client": in_turn(grouping, inputs, upstream.numpy()),
+            }
+            one, several, *others = alternate(
                 *[functools.partial(turn_of, step, peer, threads) for threads in (1, THREADS)],
                 kernels.seconds_a_step,
-                *[functools.partial(latency, call, SECONDS_A_TURN) for call in calls],
+                *[functools.partial(latency, call, SECONDS_A_TURN) for call in calls.values()],
+                rounds=5,
             )
-            one, several, *others = map(statistics.median, times)
-            print_row(batch, *map(milliseconds, [min(one, several), *others]), f"{rows.nbytes / 1e6:.1f} MB")
+            fastest = min(one, several, key=statistics.median)
+            for part, seconds in zip(
+                ["FBGEMM's whole step", "lossd's kernels", *calls], [fastest, *others], strict=True
+            ):
+                times.setdefault(part, []).append(milliseconds(statistics.median(seconds)))
+    print_heading("Part", *BATCHES)
+    for part, cells in (times | {"the rows that travel each way on TCP": sizes}).items():
+        print_row(part, *cells)
 
 
 if __name__ == "__main__":
