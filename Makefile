@@ -26,8 +26,9 @@ test-huge: .venv/test
 test-cupy: .venv/test
 	$(BIN)/pytest -m cupy tests/cuda
 
-test-trainers: .venv/trainers
-	$(BIN)/pytest -m trainers --numprocesses 2 tests/trainers
+test-trainers: .venv/trainers .venv/fbgemm/ready
+	$(BIN)/pytest -m 'trainers and not fbgemm' --numprocesses 2 tests/trainers
+	.venv/fbgemm/bin/pytest -m fbgemm tests/trainers
 
 # For root on Debian, with micromamba on the PATH.
 test-deploy: .venv/test
@@ -70,20 +71,22 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 	$(PIP) --editable '.[$*]'
 	touch $@
 
+.venv/examples .venv/trainers: .venv/%: .venv/test
+	$(PIP) --editable '.[$*]'
+	touch $@
+
+.venv/fbgemm/ready: .venv/base
+	$(PYTHON) -m venv .venv/fbgemm
+	.venv/fbgemm/bin/pip install --quiet --editable '.[fbgemm]'
+	.venv/fbgemm/bin/pip install --quiet --no-deps torchrec==1.9.2
+	touch $@
+
 # Any other script in benchmarks/, as in `make bench-sweep`.
 bench-%: .venv/test
 	$(BIN)/python benchmarks/$*.py $(ARGS)
 
-bench-tables bench-table_limits: .venv/trainers
-
-.venv/examples: .venv/test
-	$(PIP) --editable '.[examples]'
-	touch $@
-
-.venv/trainers: .venv/test
-	$(PIP) --editable '.[trainers]'
-	$(PIP) --no-deps fbgemm-gpu-cpu==1.8.0 torchrec==1.8.0
-	touch $@
+bench-tables bench-table_limits bench-shards: bench-%: .venv/fbgemm/ready
+	.venv/fbgemm/bin/python benchmarks/$*.py $(ARGS)
 
 .venv/triton: .venv/base
 	$(TRITON_PEER)/setup-triton .venv/triton-server

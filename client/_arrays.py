@@ -57,8 +57,6 @@ def _read(tensor: Any) -> Array:
             return np.asarray(tensor)
     if tensor.__dlpack_device__()[0] == _DLPACK_CPU:
         return np.from_dlpack(tensor)  # older exporters refuse to be asked for a device
-    if getattr(tensor, "dtype", None) == BFLOAT16:  # NumPy reads none through DLPack
-        return np.asarray(np.from_dlpack(tensor.view(np.int16), device="cpu").view(BFLOAT16))
     return np.from_dlpack(tensor, device="cpu")
 
 

@@ -23,9 +23,6 @@ class LikeCupy:
     def __init__(self, array):
         self._array, self.dtype = array, array.dtype
 
-    def view(self, dtype):
-        return LikeCupy(self._array.view(dtype))
-
     def __array__(self, dtype=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed.")
 
@@ -54,11 +51,6 @@ def test_cupy_arrays(client, real_gpu, dtype, shape):
     expected = client.cross_entropy(logits, target)
     for layout in logits, np.asfortranarray(logits):
         assert_identical(client.cross_entropy(on_device(layout), on_device(target)), expected)
-
-
-def test_the_stand_in_exports_a_bfloat16_that_numpy_cannot_read():
-    with pytest.raises((RuntimeError, BufferError), match="Unsupported dtype"):
-        np.from_dlpack(LikeCupy(np.ones(2, ml_dtypes.bfloat16)), device="cpu")
 
 
 def test_jax_arrays(unix_server):

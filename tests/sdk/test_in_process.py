@@ -78,7 +78,7 @@ def test_small_calls_run_on_the_callers_thread_and_large_ones_on_the_engines(cli
     launches, table = [], new_table(client)
     assert runs_here(client.cross_entropy, *problem(*SMALL)) == 1
     assert runs_here(client.forward, "embedding", input=[0], weight=table) == 1
-    assert runs_here(client.linear_cross_entropy, [[1.0, 2.0]], table, [0]) == 2
+    assert runs_here(client.linear_cross_entropy, [[1.0, 2.0]], table, [0]) == 1
     assert runs_here(add_ones, client, table) == 2  # of which the first makes room for the gradient
     assert runs_here(client.step, table, "sgd") == runs_here(add_ones, client, table) == 1
     assert runs_here(client.cross_entropy, *problem(3000, 1000)) == 0

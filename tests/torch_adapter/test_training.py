@@ -230,6 +230,7 @@ def test_double_backward_is_refused_and_never_passes_for_zero(client, name):
         gradient(first.square().sum() + logits.sum(), logits)
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is")  # by PyTorch's own first dual tensor
 def test_forward_mode_is_refused_and_never_passes_for_zero(client):
     logits, target = labelled()
     with forward_ad.dual_level():

@@ -7,7 +7,11 @@ import torch.nn.functional as F
 import lossd.client.torch as remote
 from lossd.client import connect
 
-pytestmark = [pytest.mark.trainers, pytest.mark.filterwarnings("ignore")]  # FBGEMM's, as it is imported
+pytestmark = [
+    pytest.mark.trainers,
+    pytest.mark.fbgemm,
+    pytest.mark.filterwarnings("ignore"),
+]  # FBGEMM's, as it is imported
 
 ROWS, WIDTHS, FEATURES, BATCH = [40, 7], [8, 20], [0, 1, 1], 16
 

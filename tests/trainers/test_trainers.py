@@ -69,6 +69,7 @@ def test_hugging_faces_trainer_and_from_pretrained_without_lossd(tmp_path):
     assert loads.returncode == 0, loads.stderr
 
 
+@pytest.mark.fbgemm
 def test_torchrecs_dlrm(tmp_path):
     for phase in "start", "resume":
         run("with_torchrec.py", phase, tmp_path)

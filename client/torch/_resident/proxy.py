@@ -217,7 +217,7 @@ def _register_common_functions() -> None:
     devices = "is_cpu", "is_cuda", "is_ipu", "is_maia", "is_meta", "is_mps", "is_mtia", "is_xla", "is_xpu"
     layouts = "layout", "is_sparse", "is_sparse_csr", "is_mkldnn", "is_nested", "is_quantized", "is_contiguous"
     types = "element_size", "itemsize", "is_floating_point", "is_complex", "is_signed"
-    autograd = "requires_grad", "is_leaf", "grad_fn", "retains_grad", "is_inference", *BOOKKEEPING
+    autograd = "requires_grad", "is_leaf", "grad_fn", "grad_dtype", "retains_grad", "is_inference", *BOOKKEEPING
     makers = "new_empty", "new_full", "new_ones", "new_zeros"
     for function in methods("get_device", "__dir__", *devices, *layouts, *types, *autograd, *makers):
         implements(function)(functools.partial(run_on_element, function))
