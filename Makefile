@@ -78,7 +78,7 @@ bench: .venv/test $(if $(TRITON_PEER),.venv/triton)
 .venv/fbgemm/ready: .venv/base
 	$(PYTHON) -m venv .venv/fbgemm
 	.venv/fbgemm/bin/pip install --quiet --editable '.[fbgemm]'
-	.venv/fbgemm/bin/pip install --quiet --no-deps torchrec==1.9.2
+	.venv/fbgemm/bin/pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
 
 # Any other script in benchmarks/, as in `make bench-sweep`.

@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.trainers,
     pytest.mark.fbgemm,
     pytest.mark.filterwarnings("ignore"),
-]  # FBGEMM's, as it is imported
+]  # its own
 
 ROWS, WIDTHS, FEATURES, BATCH = [40, 7], [8, 20], [0, 1, 1], 16
 
