@@ -27,7 +27,7 @@ PART_UNSPECIFIED: Part
 PART_OPTIMIZER_STATE: Part
 
 class ParameterInfo(_message.Message):
-    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage", "state_names", "is_from_file", "rejoins", "vote")
+    __slots__ = ("parameter", "dtype", "shape", "trainable", "incarnation", "round", "steps", "algorithm", "bytes", "lineage", "state_names", "is_from_file", "rejoins", "vote", "last_writes", "is_changing")
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,8 @@ class ParameterInfo(_message.Message):
     IS_FROM_FILE_FIELD_NUMBER: _ClassVar[int]
     REJOINS_FIELD_NUMBER: _ClassVar[int]
     VOTE_FIELD_NUMBER: _ClassVar[int]
+    LAST_WRITES_FIELD_NUMBER: _ClassVar[int]
+    IS_CHANGING_FIELD_NUMBER: _ClassVar[int]
     parameter: _lossd_pb2.ParameterName
     dtype: _lossd_pb2.Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -56,7 +58,9 @@ class ParameterInfo(_message.Message):
     is_from_file: bool
     rejoins: int
     vote: int
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ..., vote: _Optional[int] = ...) -> None: ...
+    last_writes: int
+    is_changing: bool
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ..., vote: _Optional[int] = ..., last_writes: _Optional[int] = ..., is_changing: _Optional[bool] = ...) -> None: ...
 
 class Distribution(_message.Message):
     __slots__ = ("kind", "center", "spread", "seed")

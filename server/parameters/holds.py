@@ -71,6 +71,10 @@ class Holds:
                     await self._news.wait()
         return bool(self._ready(change))
 
+    def names(self) -> set[Name]:
+        """Of the parameters with a change that is held, or committed and not yet made."""
+        return {each.name for each in self._held}
+
     def commit(self, change: int) -> None:
         for each in self._ready(change):
             each.committed.set()

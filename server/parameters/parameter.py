@@ -6,6 +6,8 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from xxhash import xxh3_64_intdigest
+
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2
 from lossd.protos.errors import Conflict, InvalidArgument, parameter_label
@@ -111,6 +113,11 @@ class Parameter:
         return self.value_history.revision, self.state_history.revision
 
     @property
+    def last_writes(self) -> tuple[bytes | None, bytes | None]:
+        """Of its values and of its optimizer state. Unlike revisions, they are the same on all shards."""
+        return self.value_history.last_write, self.state_history.last_write
+
+    @property
     def has_gradient(self) -> bool:
         return bool(self.gradient and self.gradient.openings)
 
@@ -164,6 +171,7 @@ class Parameter:
             is_from_file=self.is_from_file,
             rejoins=self.joins.rejoins,
             vote=self.last_round.vote,
+            last_writes=xxh3_64_intdigest(repr(writes).encode()) if any(writes := self.last_writes) else 0,
         )
 
     def description(self) -> parameters_pb2.ParameterInfo:
@@ -176,7 +184,7 @@ class Parameter:
             self.algorithm,
             self.joins.rejoins,
         )
-        facts += self.memory.nbytes, *self.state
+        facts += self.memory.nbytes, self.last_writes, *self.state
         if not self._described or self._described[0] != facts:
             self._described = facts, self.describe()
         info = self._described[1]

@@ -31,11 +31,11 @@ class History:
 
     def __init__(self, revision: int) -> None:
         self.revision = revision
-        self._last: bytes | None = None  # the id of the write that gave this revision
+        self.last_write: bytes | None = None  # the id of the one that gave this revision
         self._writes: deque[_Write] = deque(maxlen=_MOST_WRITES)
 
     def change(self, revision: int | None = None, write: bytes | None = None) -> None:
-        self.revision, self._last = new_revision() if revision is None else revision, write
+        self.revision, self.last_write = new_revision() if revision is None else revision, write
 
     def absorbs(self, writer: Writer, write: bytes, round: int, revision: int | None = None) -> bool:
         """Whether a write has had its effect already, in which case the rank now counts as having made it.
@@ -48,7 +48,7 @@ class History:
             if each.id == write:
                 each.calls[writer.rank] = writer.call
                 return True
-        if is_in_place := write == self._last or revision == self.revision:
+        if is_in_place := write == self.last_write or revision == self.revision:
             self.record(writer, write, round)
         return is_in_place
 

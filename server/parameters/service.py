@@ -117,7 +117,10 @@ class ParameterService:
         with contextlib.ExitStack() as locks:
             if any(store.find(name).value is None for name in names):  # its replacement is about to be whole
                 await lock_current(lambda: store.named(names), locks)
-            return messages.ListResponse(parameters=[store.find(name).describe(name) for name in names])
+            infos, changing = [store.find(name).describe(name) for name in names], store.holds.names()
+        for name, info in zip(names, infos, strict=True):
+            info.is_changing = name in changing
+        return messages.ListResponse(parameters=infos)
 
     async def _delete(self, request: messages.DeleteRequest) -> messages.DeleteResponse:
         self._store.check_own(name := Name.of(request.parameter))

@@ -1,6 +1,7 @@
 import secrets
 
 import pytest
+from support.shards import ShardSet
 from support.tables import tidy_client
 
 
@@ -20,3 +21,10 @@ def single(tcp_server, run):
     """A client of one server, whose answers the shards must give."""
     with tidy_client(tcp_server.address, run) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def mortal():
+    """Three named shards, which tests may end."""
+    with ShardSet(3, "--name", "mortal") as shards:
+        yield shards

@@ -5,7 +5,6 @@ import pytest
 from support.faults import Faults, after, lose_reply, lose_request, repeat
 from support.proxy import Proxy
 from support.servers import eventually
-from support.shards import ShardSet
 
 from lossd.client import Conflict, DeadlineExceeded, LossdError, NotFound, Unavailable, connect
 
@@ -147,11 +146,29 @@ def test_a_connection_that_breaks_during_a_put_or_a_step_costs_nothing(three_sha
     assert steps_in(client) == 1
 
 
-@pytest.fixture(scope="module")
-def mortal():
-    """Three named shards, which tests may end."""
-    with ShardSet(3, "--name", "mortal") as shards:
-        yield shards
+def test_a_write_that_only_some_shards_have_made_is_refused_until_it_is_made_again(faults, client):
+    def fail(send, deliver):
+        raise Unavailable("the connection broke.")
+
+    table, ones = new_table(faults.client), np.ones((3, 1))
+    with faults.at("Commit", 0, fail), pytest.raises(Unavailable):
+        faults.client.write(table, ROWS, ones)
+    with pytest.raises(Conflict, match=r"shard 1 .* and shard 0 .* have had different writes"):
+        client.attach("table")
+    faults.client.write(table, ROWS, ones)
+    assert client.get("table").tolist() == ones.tolist()
+
+
+def test_a_change_that_one_shard_is_slow_to_make_outlasts_its_deadline_and_is_waited_for(faults, client):
+    def lose_seven(send, deliver):
+        attaching.append(client.futures.attach("table"))
+        if len(attaching) < 7:  # which are a quarter of a second apart
+            faults.plant("Commit", 0, lose_seven)
+
+    table, attaching = new_table(faults.client), []
+    with faults.at("Commit", 0, lose_seven):
+        faults.client.resize(table, 5, timeout=1)
+    assert {each.result().shape for each in attaching} == {table.shape} == {(5, 1)}
 
 
 @pytest.mark.parametrize(
@@ -178,12 +195,15 @@ def test_a_shard_that_is_killed_ends_the_job_by_name(mortal, run, phase):
 def test_a_shard_that_restarts_with_its_state_goes_on_and_an_older_one_is_refused(mortal, run):
     with connect(mortal.address, run=run) as client:
         train(client, before := new_table(client))
+        client.assign(edited := client.put("edited", np.zeros(3)), np.ones(3))
         mortal.stop(2)
         mortal.restart(2)
         with pytest.raises(Conflict, match=r"shard 2.* the server has restarted"):
             client.rejoin(before)
         train(client, table := client.attach("table"))
         assert steps_in(client) == 2
+        assert client.get("edited").tolist() == [1, 1, 1]
+        client.write(edited, [2], [5])
         mortal.kill(2)
         mortal.restart(2)
         with pytest.raises(Conflict, match=r"shard 2.* has seen a later state"):
@@ -191,4 +211,7 @@ def test_a_shard_that_restarts_with_its_state_goes_on_and_an_older_one_is_refuse
     with connect(mortal.address, run=run) as client:
         with pytest.raises(Conflict, match=r"shard 2 \(127.* after 1 steps, but shard 0 .* after 2"):
             client.attach("table")
-        client.delete("table")
+        with pytest.raises(Conflict, match=r"shard 2 \(127.* different writes of the parameter 'edited'"):
+            client.attach("edited")
+        for name in "table", "edited":
+            client.delete(name)

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 
-from lossd.client import Client, DeadlineExceeded
+from lossd.client import Cancelled, Client, DeadlineExceeded
 from lossd.client._transports.grpc.transport import GrpcTransport
 from lossd.client._transports.sharded.transport import ShardedTransport
 from lossd.protos.shards import Shard
@@ -13,7 +13,7 @@ class _Way:
     """Stands in front of the transport to one shard."""
 
     def __init__(self, shard, address, faults):
-        self._transport = GrpcTransport.to_address(address, 0.5, None, None, None, shard)
+        self._transport = GrpcTransport.to_address(address, faults.patience, None, None, None, shard)
         self._index, self._faults = shard.index, faults
 
     def __getattr__(self, name):
@@ -23,7 +23,7 @@ class _Way:
         method = then.method if then else "Backward" if first.trains else "Forward"
         fault = self._faults.take(method, self._index)
         if self._faults.is_dead:
-            deliver(DeadlineExceeded("the request was lost."))
+            deliver(Cancelled("the rank is dead."))
             return lambda: None
         if fault:
             return fault(lambda deliver: self._transport.start(first, then, timeout, deliver), deliver) or (
@@ -34,6 +34,8 @@ class _Way:
 
 class Faults:
     """A fault is a function of `send` and `deliver`, which takes the place of `send(deliver)`."""
+
+    patience = 0.5
 
     def __init__(self, addresses, run, timeout=20):
         ways = [_Way(*each, self) for each in zip(Shard.all(len(addresses)), addresses, strict=True)]
@@ -49,9 +51,12 @@ class Faults:
     @contextlib.contextmanager
     def at(self, method, shard, fault):
         """The next such call meets it, which must come inside the block."""
-        self._planted[method, shard] = fault
+        self.plant(method, shard, fault)
         yield
         assert not self._planted
+
+    def plant(self, method, shard, fault):
+        self._planted[method, shard] = fault
 
     def take(self, method, shard):
         return self._planted.pop((method, shard), None)
@@ -59,7 +64,7 @@ class Faults:
     def die(self, send, deliver):
         """The fault of a rank that is killed: neither this call nor any later one leaves."""
         self.is_dead = True
-        lose_request(send, deliver)
+        deliver(Cancelled("the rank is dead."))
 
 
 def lose_request(send, deliver):
@@ -72,7 +77,14 @@ def lose_reply(send, deliver):
 
 def repeat(send, deliver):
     """As a transport does when its connection breaks before the reply."""
-    return send(lambda outcome: threading.Thread(target=send, args=[deliver]).start())
+
+    def send_again():
+        try:
+            send(deliver)
+        except Cancelled as error:  # the client has closed
+            deliver(error)
+
+    return send(lambda outcome: threading.Thread(target=send_again).start())
 
 
 def after(action):

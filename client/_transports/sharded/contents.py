@@ -77,7 +77,9 @@ class Contents:
         deadline, specs = Deadline(timeout), decode_specs(request.tensors)
         requests = self._edits(request, request.id)
         if "ids" in specs and not request.part:
-            parts = self._rows_by_shard(self._identities.find(request.writer.parameter, timeout), *arrays)
+            # Not `find`, since the shards may differ by this very write, if it is being made again.
+            listing = messages.ListRequest(run=request.writer.parameter.run, name=request.writer.parameter.name)
+            parts = self._rows_by_shard(self._shards.ask("List", listing, timeout)[0].parameters[0], *arrays)
         else:
             parts = [[shard.part(array) for array in arrays] for shard in self._shards.all]
         for shard, each, own in zip(self._shards.all, requests, parts, strict=True):

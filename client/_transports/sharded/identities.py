@@ -32,7 +32,9 @@ def _hashed(numbers: tuple[int, ...]) -> int:
 
 def _progress(info: ParameterInfo | None) -> tuple[Any, ...] | None:
     """Shards that hold parts of one state agree on it."""
-    return (0 if info.is_from_file else info.lineage, info.steps, info.vote, *info.shape) if info else None
+    if not info:
+        return None
+    return 0 if info.is_from_file else info.lineage, info.steps, info.vote, info.last_writes, *info.shape
 
 
 def agree(parts: Parts) -> bool:
@@ -78,7 +80,9 @@ class Identities:
                     continue
             if not (problem := next(filter(None, map(self.problem, disputed)), None)):
                 return sorted(map(self.join, everything), key=lambda info: info.parameter.name)
-            if time.monotonic() > changed + _PATIENCE_SECONDS or deadline.left() < 10 * _POLL_SECONDS:
+            if any(info.is_changing for parts in disputed for info in parts if info):
+                changed = time.monotonic()
+            elif time.monotonic() > changed + _PATIENCE_SECONDS or deadline.left() < 10 * _POLL_SECONDS:
                 raise Conflict(f"{problem} {_MEND}")
             sleep(_POLL_SECONDS)
 
@@ -104,6 +108,11 @@ class Identities:
             if info.shape != ahead.shape:
                 shapes = tuple(info.shape), tuple(ahead.shape)
                 return f"{label(index)} holds {name} with the shape {shapes[0]}, but {label(place)} with {shapes[1]}."
+            if info.last_writes != ahead.last_writes:
+                return (
+                    f"{label(index)} and {label(place)} have had different writes of {name}: a shard has lost one in "
+                    "a crash, or the client that made it died."
+                )
         return None
 
     def join(self, parts: Parts) -> ParameterInfo:
@@ -127,7 +136,7 @@ class Identities:
         return [pb.ParameterName(run=name.run, name=name.name, epoch=epoch) for epoch in self.epochs(name.epoch)]
 
     def with_own_tickets[Ticketed](self, message: Ticketed) -> list[Ticketed]:
-        """A message for each shard."""
+        """For each shard, a message with `tickets`."""
         if not self._offsets:
             return [message] * self._shards.count
         copies: list[Any] = [copy.deepcopy(message) for _ in range(self._shards.count)]

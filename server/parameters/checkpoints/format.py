@@ -47,6 +47,7 @@ class Entry(NamedTuple):
     whole_shape: Sequence[int] | None = None  # in a shard's part
     revisions: Sequence[int] | None = None  # of its values and of its optimizer state
     initial_state: float = 0.0
+    last_writes: Sequence[str] | None = None  # their ids in hex, in a shard's part
 
     def tensors(self) -> list[str]:
         return [self.value, *self.state.values()]

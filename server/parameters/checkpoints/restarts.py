@@ -68,6 +68,8 @@ async def restore(store: Store, folder: StateFolder, claims: Claims) -> None:
             parameter = await transfers.read(store, reader, entry)
             parameter.epoch, parameter.is_restored = entry.epoch, True
             parameter.lineage = entry.lineage or parameter.lineage
+            writes = [bytes.fromhex(each) or None for each in entry.last_writes or ("", "")]
+            parameter.value_history.last_write, parameter.state_history.last_write = writes
             store.add([parameter], memory)
     store.epochs[:0] = reader.origin.epochs
     _log.info("restored %d parameters from %s", len(store.own), path)

@@ -37,6 +37,7 @@ def _entry(parameter: Parameter, shard: Shard) -> Entry:
         whole_shape=parameter.whole_shape if shard.count > 1 else None,
         revisions=parameter.revisions,
         initial_state=parameter.initial_state,
+        last_writes=[(each or b"").hex() for each in parameter.last_writes] if shard.count > 1 else None,
     )
 
 

@@ -30,6 +30,8 @@ async def restore(
         if not (entry := {each.name: each for each in reader.entries}.get(request.name)):
             raise NotFound(f"{reader.label} has no parameter {quoted(request.name)}.")
         saved = _Saved(store.storage, reader, entry, parameter, phases, of_state=of_state)
+        if save:  # each shard's part has a revision of its own, but the shards compare their writes
+            saved.id = repr((request.run, save.checkpoint, save.number, request.name)).encode()
         await phases.begun()
         await editor.make(request.writer, (SetState if of_state else SetValues)(store, parameter, saved))
     is_its_own = Name(request.run, request.name) == parameter.name and parameter.saved_in is not None
