@@ -3,11 +3,18 @@ import secrets
 import pytest
 from support.tables import tidy_client
 
+ALWAYS_ON_SHARDS = "grad_scaler", "test_rows.py", "test_state_dicts.py"  # other tests only in the long run
 
-@pytest.fixture(params=["unix_server", pytest.param("three_shards", marks=pytest.mark.long)])
+
+def pytest_generate_tests(metafunc):
+    if "client" in metafunc.fixturenames:
+        marks = [pytest.mark.long] * all(each not in metafunc.definition.nodeid for each in ALWAYS_ON_SHARDS)
+        shards = [pytest.param("three_shards", marks=marks)] * ("calls" not in metafunc.fixturenames)  # of one server
+        metafunc.parametrize("client", ["unix_server", *shards], indirect=True)
+
+
+@pytest.fixture
 def client(request):
     """With a run of the test's own."""
-    if request.param == "three_shards" and "calls" in request.fixturenames:
-        pytest.skip("it counts the calls of one server")
     with tidy_client(request.getfixturevalue(request.param).address, secrets.token_hex(4)) as client:
         yield client

@@ -11,7 +11,7 @@ import lossd.client.torch as remote
 
 
 @pytest.fixture(params=["cpu", "device"])
-def client(request, tcp_server, device_server):
+def device_client(request, tcp_server, device_server):
     with tidy_client((tcp_server if request.param == "cpu" else device_server).address, secrets.token_hex(4)) as client:
         yield client
 
@@ -38,10 +38,10 @@ def train(model, optimizer, where):
     [(torch.optim.AdamW, {}), (torch.optim.AdamW, {"fused": True}), (remote.RowWiseAdagrad, {})],
     ids=["AdamW", "fused AdamW", "RowWiseAdagrad"],
 )
-def test_it_trains_under_grad_scaler_as_with_local_tables(client, real_gpu, kind, options, moves_first):
+def test_it_trains_under_grad_scaler_as_with_local_tables(device_client, real_gpu, kind, options, moves_first):
     where = "cuda" if real_gpu else "cpu"
     local, model = new_model(dtype=torch.float32).to(where), new_model(dtype=torch.float32)
-    model = remote.offload(model.to(where) if moves_first else model, client=client).to(where)
+    model = remote.offload(model.to(where) if moves_first else model, client=device_client).to(where)
     ours, theirs = (train(each, kind(each.parameters(), lr=0.1, **options), where) for each in (model, local))
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
