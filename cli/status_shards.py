@@ -15,7 +15,7 @@ def describe_shards(now: Mapping[str, Samples], gains: Mapping[str, Samples], pr
     shards = {
         page: Shard(int(samples.total("lossd_shard_index")), count)
         for page, samples in now.items()
-        if (count := int(samples.total("lossd_shard_count"))) > 1
+        if (count := int(samples.total("lossd_shards"))) > 1
     }
     problems += _faults(Counter(shards.values()))
     return [

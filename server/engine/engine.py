@@ -66,7 +66,7 @@ class Engine:
             "resident_parameters": ("Parameters that the server holds.", self.store.count),
             "resident_rows": ("Rows of those parameters that it holds.", self.store.rows),
             "shard_index": ("Which shard it is, from 0.", lambda: shard.index),
-            "shard_count": ("How many shards there are: 1 for a server on its own.", lambda: shard.count),
+            "shards": ("How many shards there are: 1 for a server on its own.", lambda: shard.count),
         }
         metrics.watch(gauges, {})
 
