@@ -1,5 +1,6 @@
 """The client in its blocking and non-blocking forms, and `connect`."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -135,6 +136,12 @@ class Client(
 
     def _ask(self, rpc: str, request: Callable[[], Any], read: Callable[[Any], Any], timeout: float | None) -> Any:
         return read(self._session.ask(rpc, request(), timeout))
+
+
+def own_servers(client: Client, servers: contextlib.ExitStack) -> None:
+    """Servers that were started for it. It stays connected, which keeps them alive, and closes them with itself."""
+    client._session.owned.push(servers)
+    client._session.heartbeat.start()
 
 
 def _on_a_thread[**Arguments, Result](

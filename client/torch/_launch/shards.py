@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from lossd.client._checks import checked_name, checked_seconds
-from lossd.client._client import Client, connect
+from lossd.client._client import Client, connect, own_servers
 from lossd.client._environment import File, chosen_state_dir, variable
 from lossd.client._private import ChildServer
 from lossd.client._transports.grpc.credentials import TLS
@@ -78,13 +78,12 @@ def start_shards(
         options: dict[str, Any] = {"tls": access.tls, "token": access.token, "patience": access.patience}
         client = on_failure.enter_context(connect(shards=addresses, run=run, timeout=timeout, **options))
         ranks.gather(client.is_serving)
-        client._session.heartbeat.start()  # which keeps this rank connected, and so the servers alive
         on_failure.pop_all()
         for server in servers:
             kept.enter_context(server)
             if ranks.count > 1:  # the others may still be saving when this one is done
                 kept.callback(server.release)
-        client._session.owned.push(kept.pop_all())
+        own_servers(client, kept.pop_all())
     atexit.register(client.close)
     return client
 
