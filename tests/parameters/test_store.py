@@ -146,7 +146,7 @@ def test_a_distribution_takes_numpys_and_pytorchs_values(client):
     assert "seed must be an integer" in refusal(Normal, 5, seed=1.5)
 
 
-def test_a_handle_works_wherever_a_tensor_does(client, rng):
+def test_a_handle_works_wherever_a_tensor_does(client, device, rng):
     hidden, target = normal(rng, (6, 4)), rng.integers(9, size=6)
     calls = {
         "linear_cross_entropy": {
@@ -163,12 +163,14 @@ def test_a_handle_works_wherever_a_tensor_does(client, rng):
     for op, arrays in calls.items():
         handles = {name: client.put(f"{op}.{name}", array) for name, array in arrays.items()}
         output = client.forward(op, **arrays).output
-        np.testing.assert_array_equal(client.forward(op, **handles).output, output)
+        is_split = device == "shards" and op == "linear_cross_entropy"  # which rounds in another order
+        check = assert_close if is_split else np.testing.assert_array_equal
+        check(client.forward(op, **handles).output, output)
         assert client.infer_shape(op, **handles).output == Spec(output.shape, output.dtype)
         assert not client.backward(op, output, **handles)  # by default, resident inputs get no gradient back
         grads = client.backward(op, output, **arrays)
         for name, grad in client.backward(op, output, gradients=grads, **handles).items():
-            np.testing.assert_array_equal(grad, grads[name])
+            check(grad, grads[name])
         for name, handle in handles.items():
             np.testing.assert_array_equal(client.get(handle), arrays[name])
 

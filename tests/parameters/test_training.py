@@ -15,7 +15,7 @@ EXACT = {"rtol": 1e-9, "atol": 1e-10}  # of float64, after 50 steps
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_fifty_steps_with_tying_accumulation_clipping_and_a_scheduler(client, device, optimizer):
-    steps = range(8 if device == "emulated" else STEPS)
+    steps = range(8 if device in ("emulated", "shards") else STEPS)
     ours, theirs = Model(*OPTIMIZERS[optimizer], client), Model(*OPTIMIZERS[optimizer])
     norms = theirs.train(steps)
     assert max(norms) > 1
@@ -167,6 +167,7 @@ def test_a_head_that_is_sent_or_frozen_has_pytorchs_gradients(client, held, redu
     torch.testing.assert_close(*[torch.autograd.grad(each, leaves, upstream) for each in (ours, theirs)])
 
 
+@pytest.mark.one_server
 def test_a_frozen_head_costs_one_call_and_a_trainable_one_two(client, device_server):
     hidden, target = torch.randn(4, 3, requires_grad=True), torch.tensor([0, 1, 2, 3])
     for calls, trainable in (1, False), (2, True):

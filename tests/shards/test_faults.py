@@ -172,7 +172,7 @@ def test_a_change_that_one_shard_is_slow_to_make_outlasts_its_deadline_and_is_wa
 
 
 @pytest.mark.parametrize(
-    "phase", [pytest.param(each, marks=[pytest.mark.long] * (each in PHASES[:4])) for each in PHASES]
+    "phase", [pytest.param(each, marks=[pytest.mark.long] * (each != "Commit")) for each in PHASES]
 )
 def test_a_shard_that_is_killed_ends_the_job_by_name(mortal, run, phase):
     with Faults(mortal.addresses, run) as faults:

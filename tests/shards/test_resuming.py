@@ -80,7 +80,7 @@ def cases():
     for phase in *OF_A_STEP, *OF_A_SAVE:
         yield phase, "lost reply"
         yield phase, "killed rank"
-        yield pytest.param(phase, "killed shard", marks=[pytest.mark.long] * (phase not in ("Commit", "Finish")))
+        yield pytest.param(phase, "killed shard", marks=[pytest.mark.long] * (phase != "Finish"))
 
 
 @pytest.mark.parametrize(("phase", "kind"), list(cases()))

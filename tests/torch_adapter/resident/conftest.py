@@ -3,7 +3,8 @@ import secrets
 import pytest
 from support.tables import tidy_client
 
-ALWAYS_ON_SHARDS = "grad_scaler", "test_rows.py", "test_state_dicts.py"  # other tests only in the long run
+# Parts of tests' ids. The others run on shards only with `make test-long`.
+ALWAYS_ON_SHARDS = "grad_scaler", "test_rows.py", "load_both_ways", "reference_resumes"
 
 
 def pytest_generate_tests(metafunc):
