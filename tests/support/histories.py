@@ -399,7 +399,8 @@ class History:
             job.seen = {name: (each.life, job.seen.get(name, (0, None))[1]) for name, each in self.tables.items()}
 
     def files_of(self, checkpoint):
-        return {path: path.stat().st_mtime_ns for path in sorted(self.folder.glob(f"run-/{checkpoint}.*safetensors"))}
+        paths = [each for each in self.folder.glob(f"run-/{checkpoint}.*") if each.suffix != ".unfinished"]
+        return {path: path.stat().st_mtime_ns for path in sorted(paths)}
 
     def record_checkpoint(self, checkpoint):
         self.checkpoints[checkpoint] = {name: each.reloaded() for name, each in self.tables.items()}

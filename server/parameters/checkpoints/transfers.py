@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -60,7 +61,8 @@ class Contents:
 
     def name_of_step(self) -> str:
         """The same on all shards, if they hold one training at one step."""
-        return self._named([(each.run, each.name, each.whole_shape, each.lineage, each.steps) for each in self.entries])
+        facts = operator.attrgetter("run", "name", "whole_shape", "lineage", "steps", "last_writes")
+        return self._named(list(map(facts, self.entries)))
 
     def _named(self, facts: object) -> str:
         return name_by_contents(max((each.steps for each in self.entries), default=0), facts)
