@@ -25,16 +25,25 @@ def capped(most_rows: int) -> list[int]:
 
 
 def batches(
-    size: int, rows: Sequence[int] = ROWS, lengths: Sequence[int] = ONE_HOT, *, uniform: bool = False, seed: int = 0
+    size: int,
+    rows: Sequence[int] = ROWS,
+    lengths: Sequence[int] = ONE_HOT,
+    *,
+    uniform: bool = False,
+    by_frequency: bool = False,
+    seed: int = 0,
 ) -> Iterator[list[Array]]:
-    """Endless batches: for each table, (size, length) ids that are log-uniform and then scattered, or `uniform`."""
+    """Endless batches: for each table, (size, length) ids that are log-uniform, or else `uniform`.
+
+    The frequent ones are scattered over the table, or with `by_frequency` are its first rows.
+    """
     rng = np.random.default_rng(seed)
 
     def draw(height: int, length: int) -> Array:
         if uniform:
             return rng.integers(height, size=(size, length))
         ranks = np.exp(rng.random((size, length)) * np.log(height + 1)).astype(np.int64) - 1
-        return np.asarray(ranks * _SCATTER % height)
+        return np.asarray(ranks if by_frequency else ranks * _SCATTER % height)
 
     while True:
         yield [draw(height, length) for height, length in zip(rows, lengths, strict=True)]
