@@ -18,9 +18,10 @@ from ._internals import implicit_softmax_dim
 from ._positions import Positions, class_axis
 from ._resident.proxy import implements
 from ._resident.view import View
-from ._rules import GuessedUpstream, LocalGradient, Pullback, ScaledGradient
+from ._rules import GuessedUpstream, LocalGradient, PrescaledGradient, Pullback, ScaledGradient
 from ._tensors import is_autocast, tensor_of
 
+_LARGE_BYTES = 1024**2  # of logits, from which a pass over their gradient is worth sparing
 _LARGE_FLOAT16_BYTES = 16 * 1024**2  # from here on, logits take longer to widen than to send twice
 
 
@@ -55,10 +56,13 @@ def cross_entropy(
     attributes = {"reduction": reduction, "ignore_index": ignore_index, "denominator": denominator, "axis": axis}
     attributes |= {"label_smoothing": label_smoothing, "z_loss": z_loss, "softcap": softcap, "logit_scale": logit_scale}
     call, fused = ("cross_entropy", attributes, client, timeout, names(outputs)), ("input", "target")
-    if (logits := inputs["input"]).dtype == torch.float16 and logits.nbytes >= _LARGE_FLOAT16_BYTES:
+    if (logits := inputs["input"]).nbytes < _LARGE_BYTES:
+        rule = ScaledGradient(*call, fused=fused, factor=positions.factor)
+    else:
         shape = positions.shape(logits.shape) if str(reduction).lower() == "none" else ()
-        return GuessedUpstream(*call, fused=fused, output_shape=shape).apply(inputs, dtype=_loss_type(inputs))
-    rule = ScaledGradient(*call, fused=fused, factor=positions.factor)
+        if logits.dtype == torch.float16 and logits.nbytes >= _LARGE_FLOAT16_BYTES:
+            return GuessedUpstream(*call, fused=fused, output_shape=shape).apply(inputs, dtype=_loss_type(inputs))
+        rule = PrescaledGradient(*call, fused=fused, factor=positions.factor, output_shape=shape)
     return rule.apply(inputs, _all_but_input(inputs), _loss_type(inputs))
 
 

@@ -64,13 +64,13 @@ class ScaledGradient(ValueAndGradient):
     summed: Sequence[str] = ()  # fused inputs whose gradients sum over the positions, and so need no `factor`
     residuals: Sequence[str] = ()  # outputs that Backward takes as inputs
 
-    def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
+    def forward(self, inputs: Tensors, saved: Tensors, upstream: Tensor | None = None) -> tuple[Tensors, Tensors]:
         self._taken = fused = [name for name in self.fused if name in self.wanted]
         needs_backward = self.trained or len(fused) < len(self.wanted)
         residuals = self.residuals if needs_backward else ()
         if fused:
             widened = {name: inputs[name].float() for name in fused if self.wanted[name].dtype == torch.float16}
-            results, gradients = self.call_fused({**inputs, **widened}, fused, residuals)
+            results, gradients = self.call_fused({**inputs, **widened}, fused, residuals, upstream)
         else:
             results, gradients = self.call_forward(inputs, residuals), {}
         if needs_backward:
@@ -91,7 +91,43 @@ class ScaledGradient(ValueAndGradient):
         return gradients
 
 
-_guesses: WeakKeyDictionary[Client, float] = WeakKeyDictionary()  # each client has its own, which ends with it
+@dataclass(slots=True)
+class _Guesses:
+    """At the upstream gradient of a client's next large loss."""
+
+    last: float = 1.0  # of float16 logits
+    candidate: float = 1.0  # the last one of other logits
+    steady: float = 1.0  # that, if it came twice in a row
+
+
+_guesses: WeakKeyDictionary[Client, _Guesses] = WeakKeyDictionary()  # each client has its own, which end with it
+_FURTHEST_GUESS = 2.0**32  # from 1, as a factor: beyond it a gradient could overflow or vanish before it is corrected
+
+
+@dataclass(eq=False, kw_only=True)
+class PrescaledGradient(ScaledGradient):
+    """Takes all gradients for an upstream gradient that has stayed the same, as under gradient accumulation.
+
+    That spares a pass over them. After a wrong guess they are scaled by the ratio, and so differ only by rounding.
+    """
+
+    output_shape: Sequence[int]
+
+    def forward(self, inputs: Tensors, saved: Tensors, upstream: Tensor | None = None) -> tuple[Tensors, Tensors]:
+        guess = _guesses.setdefault(self.client, _Guesses()).steady
+        upstream, of_guess = _as_upstream(guess, self.output_shape)
+        results, saved = super().forward(inputs, saved, upstream)
+        return results, {**saved, **of_guess}
+
+    def backward(self, upstream: Tensor, saved: Tensors) -> dict[str, Tensor]:
+        guesses, value = _guesses[self.client], upstream.reshape(-1)[0].item()
+        is_usable = 1 / _FURTHEST_GUESS <= abs(value) <= _FURTHEST_GUESS and _is_all(upstream, value)
+        guesses.steady, guesses.candidate = value if is_usable and value == guesses.candidate else 1.0, value
+        guess = saved["grad_output"].item()
+        if guess != 1:
+            wide = upstream.to(torch.promote_types(upstream.dtype, torch.float32))
+            upstream = wide / wide.new_tensor(guess)
+        return super().backward(upstream, saved)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,16 +142,21 @@ class GuessedUpstream(ValueAndGradient):
     def forward(self, inputs: Tensors, saved: Tensors) -> tuple[Tensors, Tensors]:
         if not self.wanted:
             return super().forward(inputs, saved)
-        guess = torch.tensor(_guesses.get(self.client, 1.0), dtype=torch.float32, device="cpu")
-        upstream = None if guess == 1 else guess.expand(self.output_shape)
+        upstream, of_guess = _as_upstream(_guesses.setdefault(self.client, _Guesses()).last, self.output_shape)
         results, gradients = self.call_fused(inputs, self.wanted, upstream=upstream)
-        return results, {**saved, **gradients, "grad_output": guess}
+        return results, {**saved, **gradients, **of_guess}
 
     def backward(self, upstream: Tensor, saved: Tensors) -> dict[str, Tensor]:
-        _guesses[self.client] = upstream.reshape(-1)[0].item()
+        _guesses[self.client].last = upstream.reshape(-1)[0].item()
         if _is_all(upstream, saved["grad_output"].item()):
             return {name: _take(saved, name) for name in self.wanted}
         return super().backward(upstream, saved)
+
+
+def _as_upstream(guess: float, shape: Sequence[int]) -> tuple[Tensor | None, Tensors]:
+    """For the call, and to be saved: under activation checkpointing the guess may change with the gradients."""
+    number = torch.tensor(guess, dtype=torch.float64, device="cpu")
+    return None if guess == 1 else number.expand(shape), {"grad_output": number}
 
 
 def _take(saved: Tensors, name: str) -> Tensor:
