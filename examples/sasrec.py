@@ -30,7 +30,10 @@ def read_histories(path):
         users, items, times = np.loadtxt(lines, usecols=(0, 1, 3), ndmin=2, unpack=True)
     order = np.lexsort([times, users])
     items = 1 + np.unique(items, return_inverse=True)[1][order]
-    return [each for each in np.split(items, 1 + np.flatnonzero(np.diff(users[order]))) if len(each) > 2]
+    histories = [each for each in np.split(items, 1 + np.flatnonzero(np.diff(users[order]))) if len(each) > 2]
+    if not histories or max(map(np.max, histories)) < K:
+        raise ValueError(f"it needs {K} items, and a user with three ratings")
+    return histories
 
 
 def synthetic_histories(users=512, items=400):
@@ -119,7 +122,7 @@ def evaluate(model, histories, held_out, best_of):
 
 def run(histories, epochs, client=None):
     torch.manual_seed(0)
-    model = SasRec(items=max(map(max, histories)))
+    model = SasRec(items=max(map(np.max, histories)))
     if client:
         remote.offload(model, exists="replace", client=client)
     loss_of, best_of = (served_loss, served_best) if client else (local_loss, local_best)
@@ -137,12 +140,13 @@ if __name__ == "__main__":
     parser.add_argument("ratings", nargs="?", type=Path, help="MovieLens's u.data, ratings.dat or ratings.csv")
     parser.add_argument("--epochs", type=int, default=10)
     arguments = parser.parse_args()
-    if arguments.ratings and not arguments.ratings.is_file():
-        parser.error(f"{arguments.ratings} is not a file")
     if arguments.epochs < 1:
         parser.error("--epochs must be 1 or more")
-    histories = read_histories(arguments.ratings) if arguments.ratings else synthetic_histories()
-    print(f"{len(histories):,} users, {max(map(max, histories)):,} items, {arguments.epochs} epochs", flush=True)
+    try:
+        histories = read_histories(arguments.ratings) if arguments.ratings else synthetic_histories()
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot read ratings from {arguments.ratings}: {error}")
+    print(f"{len(histories):,} users, {max(map(np.max, histories)):,} items, {arguments.epochs} epochs", flush=True)
     with connect(run="sasrec") as client:
         ours, theirs = run(histories, arguments.epochs, client), run(histories, arguments.epochs)
 

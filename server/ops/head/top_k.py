@@ -12,7 +12,7 @@ from lossd.server.ops.core.declaration import Arrays
 from lossd.server.scheduling.task import Stages
 
 from .parts import Part
-from .tiles import DeviceArrays, Head, Span, aligned
+from .tiles import FEW_ROWS, DeviceArrays, Head, Span, aligned
 from .transform import LogitTransform
 from .walk import Cuts, Walk, head_of
 
@@ -82,8 +82,10 @@ class TopK(Walk):
         self._exclusions = _exclusions(inputs, len(self._hidden), self._part) if "exclude" in inputs else None
 
     def stages(self) -> Stages:
-        classes, width = self._matrix.shape
-        plan = Cuts.of_products(self._backend, len(self._hidden), classes, width, None, self._matrix)
+        # Each span finds its k best anew, so a call that gains little by sharing its products takes fewer spans.
+        rows, (classes, width) = len(self._hidden), self._matrix.shape
+        head = self._matrix if rows < FEW_ROWS else None
+        plan = Cuts.of_products(self._backend, rows, classes, width, None, head, products=1)
         yield from self._walk(self._selection, plan, _SORT_BYTES * self._selection.k)
         if not self._part.is_whole:
             classes = self._results["classes"]

@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -81,13 +81,24 @@ class Cuts(NamedTuple):
 
     @classmethod
     def of_products(
-        cls, backend: Backend, rows: int, classes: int, width: int, saved: SavedProducts | None, head: object
-    ) -> "Cuts":
-        """The spans of one block depend on the head alone, so that several calls' few rows can share its products."""
+        cls,
+        backend: Backend,
+        rows: int,
+        classes: int,
+        width: int,
+        saved: SavedProducts | None,
+        head: object,
+        products: int = 2,
+    ) -> Self:
+        """For so many `products` of each tile. Calls of one block that name the same `head` can share those.
+
+        Their spans therefore depend on the head alone.
+        """
         block = math.ceil(rows / math.ceil(rows / backend.tile_rows)) if rows else 1
         blocks = list(cuts(range(rows), block))
-        spans = Spans(backend, classes, 4 * backend.tile_rows * width, len(blocks), saved)
         may_share = len(blocks) == 1 and head is not None and not saved
+        class_flops = 2 * products * (backend.tile_rows if may_share else block) * width
+        spans = Spans(backend, classes, class_flops, len(blocks), saved)
         batch_group = BatchGroup(id(head), block / backend.tile_rows) if may_share else None
         return cls(blocks, spans, slice_cost(block, spans.longest, width), batch_group)
 
