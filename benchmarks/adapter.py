@@ -13,6 +13,7 @@ WORK = [
     ("cross_entropy", (256, 32768), "float32", 1),
     ("cross_entropy", (1024, 32768), "float32", 1),
     ("cross_entropy", (256, 32768), "float32", 0.25),
+    ("cross_entropy", (256, 32768), "float32", 1 / 3),
     ("cross_entropy", (512, 32768), "bfloat16", 1),
     ("cross_entropy", (512, 32768), "bfloat16", 0.25),
     ("cross_entropy", (512, 32768), "float16", 65536),
@@ -43,7 +44,7 @@ def compare(client, op, shape, dtype, upstream):
     ratios = [mine / other for mine, other in zip(ours, theirs, strict=True)]
     print_row(
         f"`{op}`, {describe(shape)} {dtype}",
-        f"{upstream:g}",
+        f"{upstream:.5g}",
         *[f"{1000 * statistics.median(seconds):.3g} ms" for seconds in (ours, theirs)],
         f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
     )

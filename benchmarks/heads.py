@@ -19,7 +19,7 @@ from harness import (
 )
 
 import lossd.client.torch as remote
-from lossd.client import connect
+from lossd.client import Normal, connect
 
 
 def problem(rows, width, classes):
@@ -60,6 +60,29 @@ def sampled(client, rows, width, classes, count, *, are_shared):
 
 own_negatives = functools.partial(sampled, are_shared=False)
 shared_negatives = functools.partial(sampled, are_shared=True)
+
+
+def growth(client, rows, width, count, few, many):
+    """The same sampled step on more classes. Its peer is the step on fewer."""
+    hidden = torch.randn(rows, width, requires_grad=True)
+    tables = [remote.Parameter(f"of {n}", Normal((n, width), std=0.1), client=client) for n in (many, few)]
+
+    def stepper(table):
+        optimizer = remote.RowWiseAdagrad([table])
+        target, negatives = torch.randint(len(table), (rows,)), torch.randint(len(table), (rows, count))
+
+        def step():
+            remote.sampled_cross_entropy(hidden, table, target, negatives).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return functools.partial(latency, step)
+
+    work = f"a row-wise Adagrad step, {rows} positions with {count} negatives each, {many:,}×{width}"
+    times = alternate(*map(stepper, tables), rounds=3)
+    print_comparison(work, f"lossd on {few:,}", *times)
+    for table in tables:
+        table.delete()
 
 
 @torch.no_grad()
@@ -127,6 +150,7 @@ CASES = {
         [(4096, 64, 1_000_000, 8192)],
         [(3000, 48, 700_000, 5000), (2048, 100, 1_500_000, 12000)],
     ),
+    "growth": (growth, [(4096, 32, 128, 1_000_000, 10_000_000)], []),
     "top-k": (top_k, [(256, 32, 500_000, 10, 100, 1000)], [(100, 64, 800_000, 20, 500), (500, 48, 200_000, 20, 500)]),
     "trained": (trained, [(1024, 128, 100_000)], [(700, 96, 130_000), (1500, 192, 50_257)]),
     "frozen": (frozen, [(2048, 128, 100_000)], [(1500, 96, 130_000), (1024, 768, 50_257)]),

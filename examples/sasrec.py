@@ -138,7 +138,7 @@ def run(histories, epochs, client=None):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ratings", nargs="?", type=Path, help="MovieLens's u.data, ratings.dat or ratings.csv")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.epochs < 1:
         parser.error("--epochs must be 1 or more")

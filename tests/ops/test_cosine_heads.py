@@ -29,22 +29,21 @@ def test_random_options(client, rng, positions, width, classes, dtype):
 
 @LOSSES
 @pytest.mark.parametrize(
-    ("name", "theirs", "ours"),
-    [("ArcFaceLoss", math.degrees(0.5), {"angular_margin": 0.5}), ("CosFaceLoss", 0.35, {"margin": 0.35})],
+    ("name", "ours"), [("ArcFaceLoss", {"angular_margin": 0.5}), ("CosFaceLoss", {"margin": 0.35})]
 )
-def test_arcface_and_cosface_are_those_of_metric_learning(client, rng, op, negatives, name, theirs, ours):
+def test_arcface_and_cosface_are_those_of_metric_learning(client, rng, op, negatives, name, ours):
     losses = pytest.importorskip("pytorch_metric_learning.losses")
     hidden, matrix, target = rng.standard_normal((6, 3)), rng.standard_normal((4, 3)), np.array([0, 1, 2, 3, 3, 0])
     hidden[0] = 0.1 - matrix[0]  # whose angle is beyond π less the margin
-    loss = getattr(losses, name)(num_classes=4, embedding_size=3, margin=theirs, scale=64)
-    loss.W.data, leaf = torch.tensor(matrix.T), torch.tensor(hidden, requires_grad=True)
+    loss = getattr(losses, name)(num_classes=4, embedding_size=3, margin=sum(ours.values()), scale=64)
+    loss.weight.data, leaf = torch.tensor(matrix), torch.tensor(hidden, requires_grad=True)
     (expected := loss(leaf, torch.tensor(target))).backward()
 
     call = {"input": hidden, "linear_weight": matrix, "target": target, "negatives": negatives}
     out = client.value_and_gradient(op, outputs="grad_linear_weight", cosine=True, logit_scale=64, **call, **ours)
     assert_close(out.loss, expected.detach())
     assert_close(out.grad, leaf.grad)
-    assert_close(out.grad_linear_weight, loss.W.grad.T)
+    assert_close(out.grad_linear_weight, loss.weight.grad)
 
 
 @LOSSES

@@ -65,6 +65,22 @@ def test_every_way_to_call_a_loss(client, rng, op, positions, width, classes):
             assert_close(client.get(handle), sent[name] - grads[name])
 
 
+@pytest.mark.parametrize("classes", [2, 11])
+@pytest.mark.parametrize(("op", "further"), [(FULL, {}), (SAMPLED, {"negatives": [1, 0, 1]})])
+def test_a_tied_table_gets_the_sum_of_both_gradients(client, rng, op, further, classes):
+    table, ids = normal(rng, (classes, 3), "float64"), rng.integers(classes, size=4)
+    call, handle = {"input": table[ids], "target": ids[::-1], **further}, client.put("table", table, trainable=True)
+    expected = client.backward(op, 1.0, linear_weight=table, **call)
+    np.add.at(total := np.array(expected.linear_weight), ids, expected.input)
+
+    out = client.value_and_gradient(op, linear_weight=handle, outputs="normalizer", **call)
+    assert_array_equal(client.get(handle), table)
+    client.accumulate(op, 1.0, linear_weight=handle, normalizer=out.normalizer, **call)
+    client.accumulate("embedding", out.grad, input=ids, weight=handle, defer=True)
+    client.step(handle, "sgd", lr=1)
+    assert_close(client.get(handle), table - total)
+
+
 @pytest.mark.parametrize("negatives", [[3, 7, 3], [[3, 7, 3], [9, 9, 11]]])
 def test_a_sparse_optimizer_steps_only_the_rows_that_were_drawn(client, rng, negatives):
     table = client.put("table", before := normal(rng, (12, 2)), trainable=True)
