@@ -43,7 +43,8 @@ def hosts():
 def torchrun(hosts, folder, per_node=1):
     """Its agent on each host. A host's name is its address, so that gloo and the rendezvous need no DNS."""
     folder.mkdir(exist_ok=True)
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(hosts)}", "--max-restarts=1"]
+    command = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]  # or a restarted rank may read a dead one's address
+    command += [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(hosts)}", "--max-restarts=1"]
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={ADDRESSES[0]}:29400", "--rdzv-id=job"]
     command += [Path(__file__).with_name("job.py"), folder, per_node]
     named = "unshare", "--uts", "sh", "-ec", 'hostname "$0"; exec "$@"'
