@@ -368,8 +368,10 @@ class History:
             error = TooLarge if sum(grown) > LIMIT else None
         if not error and self.rng.random() < 0.3:
             if not (self.in_a_hurry(call, handles, **options) or job.client.settle(handles)):
-                self.make_rounds_certain(job, names)
-                return
+                if self.shards == 1 or grown == [each.nbytes() for each in self.tables.values()]:
+                    self.make_rounds_certain(job, names)
+                    return
+                call(handles, **options)  # since the shards that had prepared it keep memory for its state
         elif not self.expect(error, call, handles, **options):
             return
         for name in names:
