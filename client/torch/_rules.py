@@ -1,5 +1,6 @@
 """Rules that spare the backward pass its call. An op's own function tells them what is particular to the op."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -108,7 +109,8 @@ _FURTHEST_GUESS = 2.0**32  # from 1, as a factor: beyond it a gradient could ove
 class PrescaledGradient(ScaledGradient):
     """Takes all gradients for an upstream gradient that has stayed the same, as under gradient accumulation.
 
-    That spares a pass over them. After a wrong guess they are scaled by the ratio, and so differ only by rounding.
+    That spares a pass over them. After a wrong guess they are scaled by the ratio. Only powers of two are guessed,
+    with which both ways round alike, so that a resumed run does not differ from one that went on.
     """
 
     output_shape: Sequence[int]
@@ -121,7 +123,8 @@ class PrescaledGradient(ScaledGradient):
 
     def backward(self, upstream: Tensor, saved: Tensors) -> dict[str, Tensor]:
         guesses, value = _guesses[self.client], upstream.reshape(-1)[0].item()
-        is_usable = 1 / _FURTHEST_GUESS <= abs(value) <= _FURTHEST_GUESS and _is_all(upstream, value)
+        is_usable = math.frexp(value)[0] == 0.5 and 1 / _FURTHEST_GUESS <= value <= _FURTHEST_GUESS
+        is_usable = is_usable and _is_all(upstream, value)
         guesses.steady, guesses.candidate = value if is_usable and value == guesses.candidate else 1.0, value
         guess = saved["grad_output"].item()
         if guess != 1:

@@ -138,21 +138,19 @@ def test_large_float16_logits_cost_a_second_call_only_when_the_upstream_gradient
 @pytest.mark.parametrize(("reduction", "dtype"), [("mean", torch.float64), ("none", torch.float32)], ids=str)
 def test_a_steady_upstream_gradient_is_applied_by_the_server_and_any_other_here(client, calls, reduction, dtype):
     logits, target = labelled(256, 1024, dtype)
-    unscaled, were_scaled_here, saved = (
-        gradient(F.cross_entropy(logits, target, reduction=reduction).sum(), logits),
-        [],
-        [],
-    )
-    for upstream in 1 / 3, 1 / 3, 1 / 3, 1, 0, 0, 1e-36, 1e-36, 5:
+    unscaled = gradient(F.cross_entropy(logits, target, reduction=reduction).sum(), logits)
+    were_scaled_here, saved, first = [], [], {}
+    for upstream in 1 / 3, 1 / 3, 1 / 3, 1 / 4, 1 / 4, 1 / 4, 1 / 3, 0, 0, 1e-36, 1e-36, 5:
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
             loss = remote.cross_entropy(logits, target, reduction=reduction, client=client)
         arrived = max(saved, key=torch.numel).clone()
         found = gradient(upstream * loss.sum(), logits)
         assert_close(found, upstream * unscaled, rtol=100 * torch.finfo(dtype).eps, atol=1e-36)
+        assert torch.equal(found, first.setdefault(upstream, found))
         were_scaled_here.append(not torch.equal(found, arrived))
         saved.clear()
-    assert were_scaled_here[:4] == [True, True, False, True]
-    assert calls() == 9
+    assert were_scaled_here[:7] == [True] * 5 + [False, True]
+    assert calls() == 12
 
 
 def test_each_client_guesses_the_upstream_gradient_for_itself(client, unix_server, calls):
