@@ -152,9 +152,17 @@ def _head(linear_weight: Tensor, linear_bias: Tensor | None) -> dict[str, Tensor
 def _head_loss(
     call: tuple[Any, ...], inputs: dict[str, Any], ignore_index: int | None, summed: tuple[str, ...] = ()
 ) -> Any:
-    factor = Positions(-1, ignore_index).factor
-    rule = ScaledGradient(*call, fused=("input", *summed), factor=factor, summed=summed, residuals=("normalizer",))
-    return rule.apply(inputs, {"target": inputs["target"]}, _loss_type(inputs))
+    factor, fused = Positions(-1, ignore_index).factor, ("input", *summed)
+    rule = ScaledGradient(*call, fused=fused, factor=factor, summed=summed, residuals=("normalizer",))
+    widened = {name: _widened(inputs[name]) for name in fused}
+    return rule.apply(inputs | widened, {"target": inputs["target"]}, _loss_type(inputs))
+
+
+def _widened(rows: Tensor) -> Tensor:
+    """As Forward gets them. Backward must get the same, or the server would not find the products that it has saved."""
+    if rows.dtype != torch.float16 or not (rows.requires_grad and torch.is_grad_enabled()):
+        return rows
+    return rows.float()
 
 
 @eager

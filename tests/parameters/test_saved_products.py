@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from support.oracle import assert_close, normal
 from support.servers import Server
 
+import lossd.client.torch as remote
 from lossd.client import connect
 
 OP, ROWS, WIDTH, CLASSES = "linear_cross_entropy", 300, 48, 1500
@@ -73,6 +75,14 @@ def test_a_step_takes_three_products_and_a_second_backward_recomputes(small, pro
     first, second = gradient(small, call, normalizer), gradient(small, call, normalizer)
     assert products() == 3 + 2
     assert_close(first, second)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_step_of_the_adapter_takes_three(small, products, dtype):
+    head = remote.Parameter("head", torch.randn(CLASSES, WIDTH), client=small)
+    hidden = torch.randn(ROWS, WIDTH, dtype=dtype, requires_grad=True)
+    remote.linear_cross_entropy(hidden, head, torch.arange(ROWS)).backward()
+    assert products() == 3
 
 
 def test_one_call_for_both_gradients_of_a_head_that_is_sent_along_takes_three(small, products, rng):
