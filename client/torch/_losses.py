@@ -154,15 +154,19 @@ def _head_loss(
 ) -> Any:
     factor, fused = Positions(-1, ignore_index).factor, ("input", *summed)
     rule = ScaledGradient(*call, fused=fused, factor=factor, summed=summed, residuals=("normalizer",))
-    widened = {name: _widened(inputs[name]) for name in fused}
+    widened = {name: _widened(inputs[name], rule.attributes["cosine"]) for name in fused}
     return rule.apply(inputs | widened, {"target": inputs["target"]}, _loss_type(inputs))
 
 
-def _widened(rows: Tensor) -> Tensor:
+def _widened(rows: Tensor, cosine: bool) -> Tensor:
     """As Forward gets them. Backward must get the same, or the server would not find the products that it has saved."""
-    if rows.dtype != torch.float16 or not (rows.requires_grad and torch.is_grad_enabled()):
+    if rows.dtype != torch.float16 or isinstance(rows, View) or not (rows.requires_grad and torch.is_grad_enabled()):
         return rows
-    return rows.float()
+    wide = rows.float()
+    if cosine:  # a zero row's gradient would overflow float16 at any loss scale
+        is_zero, largest = (rows == 0).all(dim=-1, keepdim=True), torch.finfo(rows.dtype).max
+        wide.register_hook(lambda grad: grad.clamp(-largest, largest).where(is_zero, grad))  # type: ignore[no-untyped-call]
+    return wide
 
 
 @eager

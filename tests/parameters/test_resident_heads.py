@@ -97,6 +97,14 @@ def test_logits_that_are_not_finite_or_tied(client, bias):
     assert_same(*[client.value_and_gradient(FULL, grad_output=[1, inf], **each) for each in calls])
 
 
+def test_the_cosine_of_a_zero_row_has_a_finite_gradient_in_float16(client, rng):
+    call = {"input": np.float16([[0] * 8, [1] * 8]), "linear_weight": client.put("head", normal(rng, (9, 8)))}
+    call |= {"target": [0, 1], "cosine": True}
+    out = client.value_and_gradient(FULL, outputs="normalizer", **call)
+    later = client.backward(FULL, 1.0, gradients="input", normalizer=out.normalizer, **call).input
+    assert np.isfinite([out.grad, later]).all()
+
+
 @pytest.mark.parametrize(("classes", "k"), [(2, 2), (40, 1), (40, 25), (40, 40)])
 def test_top_k(client, rng, classes, k):
     hidden, matrix = rng.integers(-2, 3, (2, 3, 2)), rng.integers(-2, 3, (classes, 2))

@@ -111,21 +111,30 @@ def _hidden_gradient(call: Call, parts: Sequence[Results[Array]], shares: Array)
     grad = sum((each.target_rows for each in parts[1:]), parts[0].target_rows) * -shares[..., -1:]
     for index, each in enumerate(parts):
         grad += shares[..., index, None] * each.softmax_rows
-    return grad.astype(call.specs["input"].dtype, copy=False)
+    return _in_its_type(call, "input", grad)
+
+
+def _in_its_type(call: Call, name: str, grad: Array) -> Array:
+    """As on one server, a cosine's gradient for a row of zeros stays within float16."""
+    dtype = call.specs[name].dtype
+    if name == "input" and dtype == np.float16 and call.attributes.get("cosine"):
+        largest = float(np.finfo(dtype).max)
+        grad = np.where(call.arrays[name].any(axis=-1, keepdims=True), grad, grad.clip(-largest, largest))
+    return grad.astype(dtype, copy=False)
 
 
 @np.errstate(all="ignore")
 def _joined(call: Call, name: str, parts: Sequence[Any]) -> Any:
     """An input's gradient from the shards' rows of it, or else from their terms."""
-    whole = Slot.of(name, call.specs[name])
     if name not in _HEAD:
-        return np.sum(parts, axis=0, dtype=np.float64).astype(whole.dtype)
+        return _in_its_type(call, name, np.sum(parts, axis=0, dtype=np.float64))
     if isinstance(parts[0], SimpleNamespace):
         indices = np.concatenate(
             [shard.whole_ids(each.indices) for shard, each in zip(call.shards.all, parts, strict=True)]
         )
         order = np.argsort(indices, kind="stable")
         return SimpleNamespace(indices=indices[order], values=np.concatenate([each.values for each in parts])[order])
+    whole = Slot.of(name, call.specs[name])
     grad = np.empty(whole.shape, whole.dtype)
     for shard, each in zip(call.shards.all, parts, strict=True):
         shard.part(grad)[...] = each

@@ -94,6 +94,14 @@ def test_a_head_that_is_sent_along_is_sent_once_for_a_reduced_loss(client, calls
         assert not gradients[1].isfinite().any()
 
 
+def test_in_float16_only_the_gradient_of_a_zero_row_is_kept_from_overflowing(client):
+    hidden, head = (torch.tensor([[0, 0], [1, 2.0]], dtype=torch.float16, requires_grad=True) for _ in range(2))
+    head.data[1, 0] = -1
+    loss = remote.linear_cross_entropy(hidden, head, [1, 0], cosine=True, client=client)
+    assert all(each.isfinite().all() for each in torch.autograd.grad(loss, [hidden, head], retain_graph=True))
+    assert torch.autograd.grad(loss * torch.inf, hidden)[0].isfinite().tolist() == [[True, True], [False, False]]
+
+
 def test_log_q_gets_no_gradient(client):
     with pytest.raises(InvalidArgument, match="log_q requires a gradient, but gets none"):
         remote.sampled_cross_entropy([[1.0]], [[1.0]], [0], [0], torch.zeros(1, requires_grad=True), client=client)
