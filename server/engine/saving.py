@@ -42,7 +42,8 @@ class Saver:
         budget, backend, saving = self._store.budget, self._store.storage.backend, self._saving
         nbytes = (slot := Slot.of(SAVED, saving.spec)).nbytes
         left = budget.spare.take(self._key) if self._key else None
-        allowed = int(_SHARE_OF_FREE_MEMORY * (budget.room - budget.in_flight))
+        in_use = budget.spare.in_use
+        allowed = int(_SHARE_OF_FREE_MEMORY * (budget.room - budget.in_flight + in_use)) - in_use
         is_found = left is not None and saving.may_be_left
         if not is_found and not (nbytes <= allowed and (saving.is_read_twice or (saving.is_read_later and self._key))):
             return []
@@ -51,6 +52,7 @@ class Saver:
         except LossdError:
             return []
         self._reserved = nbytes
+        budget.spare.in_use += nbytes
         if is_found:
             self.saved.array, self.saved.is_filled = left, True
             return []
@@ -71,6 +73,7 @@ class Saver:
     def release(self, loop: asyncio.AbstractEventLoop, *, succeeded: bool) -> None:
         budget, saved = self._store.budget, self.saved
         budget.release(self._reserved)
+        budget.spare.in_use -= self._reserved
         if succeeded and saved.is_filled and self._saving.is_read_later and self._key:
             budget.spare.put(self._key, saved.array)
             loop.call_later(_KEPT_SECONDS, functools.partial(budget.spare.take, self._key))

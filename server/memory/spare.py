@@ -10,6 +10,7 @@ class SpareArrays:
     def __init__(self) -> None:
         self._arrays: dict[Hashable, Any] = {}  # the oldest first
         self.nbytes = 0
+        self.in_use = 0  # the bytes of such arrays that running calls have, which cannot be dropped
 
     def put(self, key: Hashable, array: Any) -> None:
         self.take(key)

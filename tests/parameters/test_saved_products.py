@@ -1,5 +1,7 @@
 """A trained head's Backward reads the products that its Forward has left, and does without them where it must."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,10 @@ from support.servers import Server
 
 import lossd.client.torch as remote
 from lossd.client import connect
+from lossd.protos.tensors import Spec
+from lossd.server.engine.saving import Saver
+from lossd.server.memory.host import HostMemory
+from lossd.server.ops.core.saved import Saving
 
 OP, ROWS, WIDTH, CLASSES = "linear_cross_entropy", 300, 48, 1500
 PRODUCT = ROWS * WIDTH * CLASSES
@@ -105,6 +111,19 @@ def test_they_make_way_for_a_parameter(small, products, rng):
     small.delete(small.put("large", np.zeros(12 * 2**20, np.float32)))
     gradient(small, call, normalizer)
     assert products(10 * PRODUCT) == 4
+
+
+def test_calls_that_run_at_once_leave_half_of_the_memory_to_others():
+    memory = HostMemory(1000, later=None)
+    store = SimpleNamespace(budget=memory.budget, storage=SimpleNamespace(backend=SimpleNamespace(xp=np)))
+    saving = Saving(Spec([50], "float32"), (), "", (), may_be_left=False, is_read_twice=True, is_read_later=False)
+    for _ in range(2):
+        savers = [Saver(store, OP, saving, {}, {}) for _ in range(4)]
+        for saver in savers:
+            saver.provide(memory)
+        assert memory.budget.in_flight == 400
+        for saver in savers:
+            saver.release(None, succeeded=True)
 
 
 @pytest.mark.parametrize(
