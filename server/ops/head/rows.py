@@ -57,7 +57,8 @@ class Rows:
         if probabilities is None and options.smoothing:
             self.arrays["soft_mass"] = np.full(len(kept), options.smoothing * mean_weight)
         elif probabilities is not None and not part.is_whole:
-            masses = (probabilities if weight is None else probabilities * weight).sum(axis=1, dtype=np.float64)
+            by_class = np.broadcast_to(1.0, part.classes) if weight is None else weight
+            masses = np.einsum("pc,c->p", probabilities, by_class, dtype=np.float64)  # which copies neither
             self.arrays["soft_mass"] = options.smoothing * mean_weight + (1 - options.smoothing) * masses
         if "normalizer" in inputs:
             self.arrays |= Normalizer.unpack(inputs["normalizer"].reshape(-1)[kept], self.real)._asdict()
