@@ -82,6 +82,15 @@ def test_a_step_without_an_answer_is_taken_on_all_shards_or_none(faults, phase, 
     assert steps_in(client) == table.steps == 2
 
 
+def test_a_client_whose_commit_failed_goes_on_from_a_load(faults):
+    client, table = faults.client, new_table(faults.client)
+    client.save("start")
+    with faults.at("Commit", 1, lose_request), pytest.raises(DeadlineExceeded):
+        train(client, table)
+    train(client, client.load("start")["table"])
+    assert steps_in(client) == 1
+
+
 @pytest.mark.parametrize("phase", PHASES[4:])
 @pytest.mark.parametrize("fault", [lose_request, lose_reply])
 def test_a_rank_goes_on_with_one_that_lost_an_answer_and_calls_again(faults, client, phase, fault):

@@ -1,5 +1,6 @@
 """The calls of a round of training. `first` is a Backward for each shard, with which such a call may travel."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,15 +62,16 @@ class Rounds:
     def finish_steps(self, deadline: Deadline) -> None:
         """Before a call that would otherwise read rows from before a step beside rows from after it."""
         for request in list(self._unfinished.values()):
-            self._commit(request.id, request.parameter, deadline)
+            try:
+                self._commit(request.id, request.parameter, deadline)
+            except (Conflict, NotFound):  # a shard has lost the step, which is moot once a load has made them agree
+                with contextlib.suppress(NotFound):
+                    self._identities.find(request.parameter, deadline.left())
+                self._unfinished.pop(request.id, None)
 
     def _commit(self, vote: int, name: pb.ParameterName, deadline: Deadline) -> list[messages.ParameterInfo]:
         self._unfinished[vote] = request = messages.CommitRequest(id=vote, parameter=name)
-        try:
-            replies = self._shards.ask("Commit", request, deadline.left())
-        except (Conflict, NotFound):  # a shard has lost the step, so that no ticket is good on all of them now
-            self._unfinished.pop(vote, None)
-            raise
+        replies = self._shards.ask("Commit", request, deadline.left())
         self._unfinished.pop(vote, None)
         return list(map(self._identities.join, zip(*[each.parameters for each in replies], strict=True)))
 
