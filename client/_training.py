@@ -246,7 +246,7 @@ class TrainingCalls:
         except LossdError as error:
             # A backward pass that was sent again may be what failed, after the step of an earlier attempt.
             is_alone = not rules or {each.key for each in handles}.isdisjoint(each.key for each in job.held.handles())
-            if is_alone and (isinstance(error, _REFUSALS) or _gave_up_waiting(error)):
+            if is_alone and not error.is_partial and (isinstance(error, _REFUSALS) or _gave_up_waiting(error)):
                 job.close(step)
             raise
 

@@ -6,7 +6,7 @@ from support.faults import Faults, after, lose_reply, lose_request, repeat
 from support.proxy import Proxy
 from support.servers import eventually
 
-from lossd.client import Conflict, DeadlineExceeded, LossdError, NotFound, Unavailable, connect
+from lossd.client import Conflict, DeadlineExceeded, LossdError, NotFound, TooLarge, Unavailable, connect
 
 ROWS = [0, 1, 2]  # one on each shard
 SGD = {"algorithm": "sgd", "lr": 1}
@@ -78,6 +78,16 @@ def test_a_step_without_an_answer_is_taken_on_all_shards_or_none(faults, phase, 
         assert client.settle(table) == steps_in(client) == ((phase, fault) != ("Step", lose_request))
     if not table.steps:
         client.step(table, **SGD)
+    train(client, table)
+    assert steps_in(client) == table.steps == 2
+
+
+def test_a_step_that_one_shard_failed_to_commit_is_finished_and_not_skipped_there(faults):
+    client, table = faults.client, new_table(faults.client)
+    out_of_memory = TooLarge("the device is out of memory.")
+    with faults.at("Commit", 1, lambda send, deliver: deliver(out_of_memory)), pytest.raises(TooLarge, match="shard 1"):
+        train(client, table)
+    client.skip(table)
     train(client, table)
     assert steps_in(client) == table.steps == 2
 
