@@ -58,9 +58,9 @@ class ParameterInfo(_message.Message):
     is_from_file: bool
     rejoins: int
     vote: int
-    last_writes: int
+    last_writes: _containers.RepeatedScalarFieldContainer[int]
     is_changing: bool
-    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ..., vote: _Optional[int] = ..., last_writes: _Optional[int] = ..., is_changing: _Optional[bool] = ...) -> None: ...
+    def __init__(self, parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., dtype: _Optional[_Union[_lossd_pb2.Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., trainable: _Optional[bool] = ..., incarnation: _Optional[int] = ..., round: _Optional[int] = ..., steps: _Optional[int] = ..., algorithm: _Optional[str] = ..., bytes: _Optional[int] = ..., lineage: _Optional[int] = ..., state_names: _Optional[_Iterable[str]] = ..., is_from_file: _Optional[bool] = ..., rejoins: _Optional[int] = ..., vote: _Optional[int] = ..., last_writes: _Optional[_Iterable[int]] = ..., is_changing: _Optional[bool] = ...) -> None: ...
 
 class Distribution(_message.Message):
     __slots__ = ("kind", "center", "spread", "seed")

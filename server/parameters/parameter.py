@@ -171,7 +171,7 @@ class Parameter:
             is_from_file=self.is_from_file,
             rejoins=self.joins.rejoins,
             vote=self.last_round.vote,
-            last_writes=xxh3_64_intdigest(repr(writes).encode()) if any(writes := self.last_writes) else 0,
+            last_writes=[xxh3_64_intdigest(each or b"") for each in writes] if any(writes := self.last_writes) else (),
         )
 
     def description(self) -> parameters_pb2.ParameterInfo:

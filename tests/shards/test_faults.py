@@ -7,6 +7,7 @@ from support.proxy import Proxy
 from support.servers import eventually
 
 from lossd.client import Conflict, DeadlineExceeded, LossdError, NotFound, TooLarge, Unavailable, connect
+from lossd.client._transports.sharded import identities
 
 ROWS = [0, 1, 2]  # one on each shard
 SGD = {"algorithm": "sgd", "lr": 1}
@@ -165,15 +166,23 @@ def test_a_connection_that_breaks_during_a_put_or_a_step_costs_nothing(three_sha
     assert steps_in(client) == 1
 
 
-def test_a_write_that_only_some_shards_have_made_is_refused_until_it_is_made_again(faults, client):
+def test_a_write_that_only_some_shards_have_made_is_refused_until_it_is_made_again(faults, client, monkeypatch):
     def fail(send, deliver):
         raise Unavailable("the connection broke.")
 
     table, ones = new_table(faults.client), np.ones((3, 1))
     with faults.at("Commit", 0, fail), pytest.raises(Unavailable):
         faults.client.write(table, ROWS, ones)
-    with pytest.raises(Conflict, match=r"shard 1 .* and shard 0 .* have had different writes"):
-        client.attach("table")
+    monkeypatch.setattr(identities, "_PATIENCE_SECONDS", 0)
+    for call in (
+        lambda: client.attach("table"),
+        lambda: faults.client.write(table, [1], [[5]]),
+        lambda: faults.client.resize(table, 4),
+        lambda: add_ones(faults.client, table, defer=True) or faults.client.step(table, **SGD),
+    ):
+        with pytest.raises(Conflict, match=r"shard 1 .* and shard 0 .* have had different writes"):
+            call()
+    faults.client.skip(table)
     faults.client.write(table, ROWS, ones)
     assert client.get("table").tolist() == ones.tolist()
 

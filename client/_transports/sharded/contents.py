@@ -77,9 +77,8 @@ class Contents:
         deadline, specs = Deadline(timeout), decode_specs(request.tensors)
         requests = self._edits(request, request.id)
         if "ids" in specs and not request.part:
-            # Not `find`, since the shards may differ by this very write, if it is being made again.
-            listing = messages.ListRequest(run=request.writer.parameter.run, name=request.writer.parameter.name)
-            parts = self._rows_by_shard(self._shards.ask("List", listing, timeout)[0].parameters[0], *arrays)
+            info = self._identities.find_for_edit(request.writer.parameter, request.id, timeout)
+            parts = self._rows_by_shard(info, *arrays)
         else:
             parts = [[shard.part(array) for array in arrays] for shard in self._shards.all]
         for shard, each, own in zip(self._shards.all, requests, parts, strict=True):
@@ -94,7 +93,8 @@ class Contents:
             raise
 
     def resize(self, request: messages.ResizeRequest, timeout: float) -> messages.ResizeResponse:
-        requests = self._edits(request, f"{request.rows} rows".encode())
+        requests = self._edits(request, edit := f"{request.rows} rows".encode())
+        self._identities.find_for_edit(request.writer.parameter, edit, timeout)
 
         def send(index: int, seconds: float) -> Any:
             return self._shards.transports[index].ask("Resize", requests[index], seconds).info

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from lossd.client._concurrency.signals import sleep
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
@@ -34,7 +36,7 @@ def _progress(info: ParameterInfo | None) -> tuple[Any, ...] | None:
     """Shards that hold parts of one state agree on it."""
     if not info:
         return None
-    return 0 if info.is_from_file else info.lineage, info.steps, info.vote, info.last_writes, *info.shape
+    return 0 if info.is_from_file else info.lineage, info.steps, info.vote, tuple(info.last_writes), *info.shape
 
 
 def agree(parts: Parts) -> bool:
@@ -65,6 +67,14 @@ class Identities:
     def find(self, name: pb.ParameterName, timeout: float) -> ParameterInfo:
         (info,) = self.listed(messages.ListRequest(run=name.run, name=name.name), timeout)
         return info
+
+    def find_for_edit(self, name: pb.ParameterName, edit: bytes, timeout: float) -> ParameterInfo:
+        """As `find`, before an edit that keeps some values. The shards may differ by that edit, if it is made again."""
+        replies = self._shards.ask("List", messages.ListRequest(run=name.run, name=name.name), timeout)
+        parts: list[ParameterInfo] = [each.parameters[0] for each in replies]
+        if agree(parts) or any(xxh3_64_intdigest(edit) in each.last_writes for each in parts):
+            return parts[0]
+        return self.find(name, timeout)
 
     def listed(self, request: messages.ListRequest, timeout: float) -> list[ParameterInfo]:
         """Finishes any step that only some shards have taken. Raises Conflict if they go on disagreeing."""
@@ -111,7 +121,7 @@ class Identities:
             if info.last_writes != ahead.last_writes:
                 return (
                     f"{label(index)} and {label(place)} have had different writes of {name}: a shard has lost one in "
-                    "a crash, or the client that made it died."
+                    "a crash, or the call that made it failed. Making that write again mends it."
                 )
         return None
 

@@ -40,6 +40,8 @@ class Rounds:
         deadline = Deadline(timeout)
         replies = self._ask("Step", request, timeout, first)
         while len(votes := {each.vote for each in replies}) > 1:
+            for ticket in request.tickets:  # which raises if the shards have had different writes
+                self._identities.find(ticket.parameter, deadline.left())
             sleep(_POLL_SECONDS)
             replies = self._ask("Step", request, deadline.left())
         return messages.StepResponse(parameters=self._commit(votes.pop(), request.tickets[0].parameter, deadline))

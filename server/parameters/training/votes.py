@@ -2,6 +2,7 @@
 
 A vote is a hash of the ranks' calls, so equal votes mean that every shard has prepared the very same calls. A rank
 gives a call up only if some shard has refused or withdrawn it, and so no rank commits what another has given up.
+The hash also covers the writes that the step builds on, since it would hide one that has reached only some shards.
 """
 
 import asyncio
@@ -64,11 +65,14 @@ class Votes:
         calls, attempt = sorted(each for each in now.ballots.items() if each[0] not in joined), now.attempts
         if rules:
             await gradients.prepare_step(self._store, request.parameters, rules)
-        prepared = PreparedStep(xxh3_64_intdigest(repr(calls).encode()) or 1, calls, attempt, request.tickets, rules)
+        ruled = zip(request.parameters, rules, strict=False)
+        writes = [each.last_writes for each, rule in ruled if each.has_gradient or rule.zero_if_missing]
+        vote = xxh3_64_intdigest(repr((calls, list(filter(any, writes)))).encode()) or 1
+        prepared = PreparedStep(vote, calls, attempt, request.tickets, rules)
         for parameter in request.parameters:
             parameter.round.prepared = prepared
         self._last_prepared = time.monotonic()
-        return prepared.vote
+        return vote
 
     async def stop(self) -> None:
         """Prepare no more steps, and wait for the commits of those that are, so that all shards stop at one step."""
