@@ -343,12 +343,14 @@ class StepResponse(_message.Message):
     def __init__(self, parameters: _Optional[_Iterable[_Union[ParameterInfo, _Mapping]]] = ..., vote: _Optional[int] = ...) -> None: ...
 
 class CommitRequest(_message.Message):
-    __slots__ = ("id", "parameter")
+    __slots__ = ("id", "parameter", "is_taken_elsewhere")
     ID_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    IS_TAKEN_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     id: int
     parameter: _lossd_pb2.ParameterName
-    def __init__(self, id: _Optional[int] = ..., parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ...) -> None: ...
+    is_taken_elsewhere: bool
+    def __init__(self, id: _Optional[int] = ..., parameter: _Optional[_Union[_lossd_pb2.ParameterName, _Mapping]] = ..., is_taken_elsewhere: _Optional[bool] = ...) -> None: ...
 
 class CommitResponse(_message.Message):
     __slots__ = ("parameters",)

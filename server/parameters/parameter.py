@@ -98,6 +98,7 @@ class Parameter:
         self.lineage = secrets.randbits(64)  # unlike the incarnation, it outlasts a restart
         self.epoch = epoch  # of its last change, or 0 if it cannot change
         self.upload = 0  # the Put that made it or took it over
+        self.take_overs = 0  # that wait for their commit
         self.distribution: Mapping[str, Any] | None = None  # if it was drawn
         self.saved_in: set[str] | None = None  # the checkpoints that hold its last step or write, if it has had one
         self.is_from_file = self.is_restored = self.is_gone = False

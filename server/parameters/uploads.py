@@ -12,6 +12,7 @@ from lossd.server.kernels import arithmetic_type
 
 from .checkpoints.claims import Claims
 from .distributions import checked_distribution, draw
+from .holds import Hold
 from .incoming import Incoming
 from .locks import holding
 from .parameter import Name, Parameter, Round
@@ -24,19 +25,20 @@ from .waiting import to_the_end
 
 
 async def put(store: Store, claims: Claims, request: messages.PutRequest, data: AsyncIterator[bytes]) -> Parameter:
+    change = request.upload if store.shard.count > 1 else 0
     with contextlib.ExitStack() as stack:
         upload = _Upload(store, claims, request, data, stack)
         stack.callback(claims.release_if_unused, upload.name.run)
         if await upload.may_replace():
             if request.trainable:
                 stack.enter_context(claims.for_training(upload.name.run))
-            change = request.upload if store.shard.count > 1 else 0
             async with store.holds.changing(upload.name, change, request.upload) as hold:
                 if parameters := await replace(store, upload, hold):
                     return parameters[0]
     existing = store.find(upload.name)
     if request.if_exists == messages.IF_EXISTS_TAKE_OVER and existing.trainable and not upload.has_made(existing):
-        await _take_over(store, existing, request.upload)
+        async with store.holds.changing(upload.name, change, request.upload) as hold:
+            await _take_over(store, existing, request.upload, hold)
     return existing
 
 
@@ -121,12 +123,22 @@ def _identify(store: Store, parameter: Parameter) -> None:
     parameter.incarnation = parameter.lineage = parameter.upload if is_shard else secrets.randbits(64)
 
 
-async def _take_over(store: Store, parameter: Parameter, upload: int) -> None:
+async def _take_over(store: Store, parameter: Parameter, upload: int, hold: Hold) -> None:
+    """While all shards hold it, the old job commits no step, so the client can finish one that only some have taken."""
+
     async def shut_out() -> None:
         with store.commits.committing(upload, [parameter]):
             await end_round(store.storage, [parameter])
             parameter.upload, parameter.last_round, parameter.joins = upload, Round(-1), Joins()
             _identify(store, parameter)
 
-    with await holding(exclusive=[parameter.grad_lock]):
-        await to_the_end(shut_out())
+    async def finish() -> None:
+        with await holding(exclusive=[parameter.grad_lock]):
+            await to_the_end(shut_out())
+
+    with await holding(exclusive=[parameter.grad_lock]):  # after a step that has begun
+        parameter.take_overs += 1
+    try:
+        await hold(finish)
+    finally:
+        parameter.take_overs -= 1

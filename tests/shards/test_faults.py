@@ -1,5 +1,7 @@
 """A fault at each phase of a step. Whatever happens, no client goes on from a step that only some shards have taken."""
 
+import queue
+
 import numpy as np
 import pytest
 from support.faults import Faults, after, lose_reply, lose_request, repeat
@@ -144,6 +146,29 @@ def test_a_rank_finishes_a_step_that_a_killed_one_had_prepared_everywhere(faults
     else:
         step.result()
     assert steps_in(client) == (phase == "Commit")
+
+
+@pytest.mark.parametrize("moment", ["AwaitHeld", "Commit"])
+def test_a_take_over_does_not_split_a_step_that_the_old_job_is_committing(faults, three_shards, run, moment):
+    def withhold(send, deliver):
+        commits.append(send)
+        lose_request(send, deliver)
+
+    def commit_on_the_first_shard():
+        commits[0](answers.put)
+        outcomes.append(answers.get())
+
+    commits, outcomes, answers = [], [], queue.SimpleQueue()
+    with Faults(three_shards.addresses, run) as old:
+        table = new_table(old.client)
+        for shard in range(3):
+            old.plant("Commit", shard, withhold)
+        with pytest.raises(DeadlineExceeded):
+            train(old.client, table)
+        with faults.at(moment, 0, after(commit_on_the_first_shard)):
+            table = new_table(faults.client, exists="take_over")
+    train(faults.client, table)
+    assert steps_in(faults.client) == table.steps == 1 + (not isinstance(outcomes[0], Conflict))
 
 
 def test_a_connection_that_breaks_during_a_put_or_a_step_costs_nothing(three_shards, client, run):

@@ -60,13 +60,12 @@ class Contents:
 
     def put(self, request: messages.PutRequest, arrays: Sequence[Array], progress: Progress, timeout: float) -> Any:
         deadline, count = Deadline(timeout), self._shards.count
-        if request.if_exists == messages.IF_EXISTS_TAKE_OVER:  # which would drop a step that others have taken
-            with contextlib.suppress(NotFound):
-                self._identities.find(request.parameter, timeout)
+        self._check_take_over(request, deadline)  # first as well, since shards may differ for as long as they hold it
         parts = [[shard.part(array) for array in arrays] for shard in self._shards.all]
         sends = self._uploads([request] * count, parts, progress)
         with uninterrupted(), Change(self._shards, "Put", request.upload, request.upload, sends, timeout) as change:
             change.prepare()
+            self._check_take_over(request, deadline)
             if not change.held or all(info.lineage == request.upload for info in change.answers.values()):
                 return self._joined(change.commit(self._under_way), deadline)
         # Only some shards have the name: from a put that is ahead, or from before a crash.
@@ -131,6 +130,12 @@ class Contents:
         info = self._identities.join([each.info for each in downloads])
         positions = info.shape[:1] if ids is None else ids.shape
         return Download(info, {name: self._whole(downloads, name, positions, ids) for name in [*downloads[0].arrays]})
+
+    def _check_take_over(self, request: messages.PutRequest, deadline: Deadline) -> None:
+        """Finishes a step that only some shards have taken, which it would drop on the others."""
+        if request.if_exists == messages.IF_EXISTS_TAKE_OVER:
+            with contextlib.suppress(NotFound):
+                self._identities.find(request.parameter, deadline.left())
 
     def _whole(self, downloads: Sequence[Download], name: str, positions: Sequence[int], ids: Array | None) -> Array:
         first = downloads[0].arrays[name]

@@ -173,4 +173,5 @@ class Identities:
     def _finish_steps(self, parts: Parts, timeout: float) -> None:
         """A step that one shard has taken was prepared on all. Those that have lost it refuse."""
         for vote, name in {info.vote: info.parameter for info in parts if info and info.vote}.items():
-            self._shards.outcomes("Commit", messages.CommitRequest(id=vote, parameter=name), timeout)
+            request = messages.CommitRequest(id=vote, parameter=name, is_taken_elsewhere=True)
+            self._shards.outcomes("Commit", request, timeout)

@@ -80,7 +80,8 @@ class Rounds:
             await gradients.end_round(self._store.storage, parameters)
 
     async def commit(self, message: messages.CommitRequest) -> messages.CommitResponse:
-        return await self._votes.commit(Name.of(message.parameter), message.id)
+        name = Name.of(message.parameter)
+        return await self._votes.commit(name, message.id, is_taken_elsewhere=message.is_taken_elsewhere)
 
     async def settle(self, message: messages.SettleRequest) -> messages.SettleResponse:
         request = Request(self._store, "Step", message.tickets)

@@ -39,6 +39,7 @@ class PreparedStep:
     attempt: int
     tickets: Sequence[pb.Ticket]  # one rank's
     rules: Sequence[Rule]  # none for a skip
+    is_taken_elsewhere: bool = False
     outcome: asyncio.Future[CommitResponse | LossdError] | None = None  # from its commit on
 
 
@@ -91,7 +92,7 @@ class Votes:
         prepared: PreparedStep | None = request.round.prepared
         return prepared.vote if prepared and request.id in prepared.calls else 0
 
-    async def commit(self, name: Name, vote: int) -> CommitResponse:
+    async def commit(self, name: Name, vote: int, *, is_taken_elsewhere: bool) -> CommitResponse:
         parameter = self._store.find(name)
         candidates = parameter.round.prepared, parameter.last_round.prepared
         if not (prepared := next((each for each in candidates if each and each.vote == vote), None)):
@@ -99,6 +100,7 @@ class Votes:
                 f"the step of {name} was prepared, but is gone: the server has restarted, or the parameter was "
                 "replaced, loaded or taken over. Resume from a checkpoint."
             )
+        prepared.is_taken_elsewhere |= is_taken_elsewhere
         taking: asyncio.Future[CommitResponse | LossdError]
         prepared.outcome = taking = prepared.outcome or self._collectives.start(self._take(prepared))
         if isinstance(outcome := taking.result() if taking.done() else await asyncio.shield(taking), LossdError):
@@ -114,6 +116,8 @@ class Votes:
             locks = [*(gradients.step_locks(parameters, rules) if rules else ()), *[p.grad_lock for p in parameters]]
             with holding_now(shared=(), exclusive=locks) or await holding(exclusive=locks):
                 request.check()
+                if not prepared.is_taken_elsewhere and (lost := [each for each in parameters if each.take_overs]):
+                    raise Conflict(f"{lost[0].name} is being taken over by another job.")
                 for parameter in parameters:
                     parameter.round.vote = prepared.vote
                 await self._decide(parameters, rules)
