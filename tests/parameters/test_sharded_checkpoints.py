@@ -275,9 +275,12 @@ def stop(servers):
 
 
 @contextlib.contextmanager
-def with_a_folder_each(folder, *flags):
+def with_a_folder_each(folder, models, *flags):
     with contextlib.ExitStack() as stack:
-        servers = [Server("--shard", f"{n}/2", "--name", n, "--state-dir", folder / str(n), *flags) for n in range(2)]
+        servers = [
+            Server("--shard", f"{n}/2", "--name", n, "--state-dir", folder / str(n), "--load", model, *flags)
+            for n, model in enumerate(models)
+        ]
         for server in servers:
             stack.callback(server.close)
         yield servers, stack.enter_context(connect(shards=[each.__enter__().address for each in servers]))
@@ -285,7 +288,7 @@ def with_a_folder_each(folder, *flags):
 
 def test_shards_with_a_folder_each_load_their_own_and_resume_where_they_stopped(tmp_path, rng):
     save_file({"frozen": rng.standard_normal(LARGE, np.float32)}, model := tmp_path / "model.safetensors")
-    with with_a_folder_each(tmp_path, "--load", model, "--memory-limit", "48MiB") as (servers, client):
+    with with_a_folder_each(tmp_path, [model] * 2, "--memory-limit", "48MiB") as (servers, client):
         ids, frozen = rng.integers(LARGE[0], size=100), client.attach("frozen")
         np.testing.assert_array_equal(
             client.forward("embedding", input=ids, weight=frozen).output, load_file(model)["frozen"][ids]
@@ -295,7 +298,11 @@ def test_shards_with_a_folder_each_load_their_own_and_resume_where_they_stopped(
         train(client, client.load("one")["table"], 2)
         stop(servers)
     assert [len(files_of(tmp_path / each, "")) for each in "01"] == [1, 1]
-    with with_a_folder_each(tmp_path) as (_, client):
+    for shard in range(2):
+        save_file({"frozen": np.full(4, shard)}, tmp_path / f"version-{shard}")
+    with with_a_folder_each(tmp_path, [tmp_path / "version-0", tmp_path / "version-1"]) as (_, client):
+        with pytest.raises(Conflict, match=r"different puts or loads .* the same files for --load"):
+            client.attach("frozen")
         assert steps_in(client, train(client, client.attach("table"))) == 4
         assert steps_in(client, client.load("one")["table"]) == 1
     with connect("inprocess", state_dir=tmp_path / "0") as one:

@@ -19,6 +19,7 @@ type Parts = Sequence[ParameterInfo | None]  # what each shard says of one param
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1.0, 0.02  # with shards that disagree, as they do while another client commits
 _MEND = "Load a checkpoint, or to go on without that state, put the parameter with exists='replace' or delete it."
+_MEND_FILES = "Start all shards with the same files for --load."
 
 
 class _Offset(NamedTuple):
@@ -36,7 +37,7 @@ def _progress(info: ParameterInfo | None) -> tuple[Any, ...] | None:
     """Shards that hold parts of one state agree on it."""
     if not info:
         return None
-    return 0 if info.is_from_file else info.lineage, info.steps, info.vote, tuple(info.last_writes), *info.shape
+    return info.lineage, info.steps, info.vote, tuple(info.last_writes), *info.shape
 
 
 def agree(parts: Parts) -> bool:
@@ -93,7 +94,8 @@ class Identities:
             if any(info.is_changing for parts in disputed for info in parts if info):
                 changed = time.monotonic()
             elif time.monotonic() > changed + _PATIENCE_SECONDS or deadline.left() < 10 * _POLL_SECONDS:
-                raise Conflict(f"{problem} {_MEND}")
+                is_from_file = any(info.is_from_file for info in disputed[0] if info)
+                raise Conflict(f"{problem} {_MEND_FILES if is_from_file else _MEND}")
             sleep(_POLL_SECONDS)
 
     def are_of_one_step(self, parts: Sequence[ParameterInfo], timeout: float) -> bool:
@@ -111,7 +113,7 @@ class Identities:
         for index, info in enumerate(parts):
             if not info:
                 return f"{label(index)} lacks {name}, which {label(place)} has: it has restarted without its state."
-            if info.lineage != ahead.lineage and not (info.is_from_file and ahead.is_from_file):
+            if info.lineage != ahead.lineage:
                 return f"{label(index)} and {label(place)} hold parts of different puts or loads of {name}."
             if info.steps != ahead.steps:
                 return f"{label(index)} holds {name} after {info.steps} steps, but {label(place)} after {ahead.steps}."

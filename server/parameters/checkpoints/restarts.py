@@ -8,8 +8,10 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
+from xxhash import xxh3_64
+
 from lossd.protos.errors import Conflict, LossdError, StorageError, quoted
-from lossd.protos.shards import Shard
+from lossd.protos.shards import WHOLE, Shard
 from lossd.server.parameters.reservations import Reservation
 from lossd.server.parameters.snapshots.snapshot import Snapshots
 from lossd.server.parameters.store import Store
@@ -25,6 +27,7 @@ from .state_folder import Claim, StateFolder
 _log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
+_SAMPLED_BLOCKS = slice(None, None, 16)
 
 
 async def load_common(store: Store, paths: Sequence[Path]) -> None:
@@ -33,14 +36,25 @@ async def load_common(store: Store, paths: Sequence[Path]) -> None:
         with open_file(path, store.shard) as reader, Reservation(store.budget) as memory:
             entries = [Entry("", each.name, each.value) for each in reader.entries if each.value in names]
             memory.grow_to(transfers.bytes_for(reader, entries), reader.label)
+            lineages = {} if store.shard == WHOLE else _fingerprints(path, entries)
             for entry in entries:
                 parameter = await transfers.read(store, reader, entry)
-                parameter.epoch, parameter.lineage, parameter.is_from_file = 0, 0, True
+                parameter.epoch, parameter.lineage, parameter.is_from_file = 0, lineages.get(entry.value, 0), True
                 parameter.memory.take(memory, parameter.needed_bytes())
                 for name in entry.name, *names[entry.value][1:]:
                     if store.common.setdefault(name, parameter) is not parameter:
                         raise StorageError(f"{path} holds the parameter {quoted(name)}, which is loaded already.")
         _log.info("loaded %d tensors from %s", len(entries), path)
+
+
+def _fingerprints(path: Path, entries: Sequence[Entry]) -> dict[str, int]:
+    """By which shards that were given different versions of a model tell so, without reading it twice."""
+    with open_file(path, WHOLE) as whole:
+        hashes = {entry.value: xxh3_64() for entry in entries}
+        for key, each in hashes.items():
+            for block in whole.blocks(key, _SAMPLED_BLOCKS):
+                each.update(block.data)
+    return {key: each.intdigest() for key, each in hashes.items()}
 
 
 def claim_for_name(folder: StateFolder, shard: Shard) -> Claim:
