@@ -27,6 +27,8 @@ def refusal(call):
 
 distributed.init_process_group("gloo")
 rank = distributed.get_rank()
+store = distributed.group.WORLD.get_group_store()
+before = set(store.list_keys())
 report = {"unlike": refusal(lambda: remote.start_shards(run=str(rank)))}
 report["broken"] = refusal(lambda: remote.start_shards(memory_limit="lots" if rank else None))
 report["left over"] = len(psutil.Process().children())
@@ -35,6 +37,8 @@ table = remote.Parameter("table", Normal((5, 2)), client=client)
 for name, options in {"in the clear": {}, "with TLS": {"tls": TLS(server_name="lossd-shard")}}.items():
     with connect(client.address, run="job", patience=0, **options) as stranger:
         report[name] = refusal(stranger.list_parameters)
+distributed.barrier()
+report["addresses"] = list(set(store.list_keys()) - before)  # which a restarted job would find
 distributed.barrier()
 distributed.destroy_process_group()
 print(json.dumps(report | {"servers": [each.pid for each in psutil.Process().children()]}), flush=True)
@@ -65,7 +69,7 @@ def test_the_shards_of_two_hosts_let_only_the_job_in_and_last_as_long_as_any_ran
             report = json.loads(rank.stdout.readline() or pytest.fail(rank.stderr.read()))
             assert "rank 0 has run='0' and per_node=1, and rank 1 has '1'" in report["unlike"]
             assert ("on rank 1" in report["broken"], "--memory-limit" in report["broken"]) == (True, True)
-            assert report["left over"] == 0
+            assert (report["left over"], report["addresses"]) == (0, [])
             assert [report[way].partition(":")[0] for way in ("in the clear", "with TLS")] == ["Unavailable"] * 2
             servers += map(psutil.Process, report["servers"])
         assert len(servers) == 2

@@ -29,10 +29,12 @@ class Ranks:
                 raise InvalidArgument("start_shards is a collective: call torch.distributed.init_process_group first.")
             yield cls()
             return
-        group = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        group: Any = distributed.new_group(backend="gloo", timeout=_PATIENCE)
         try:
             yield cls(group)
         finally:
+            if not distributed.get_rank():
+                _forget_addresses(group.get_group_store())
             distributed.destroy_process_group(group)
 
     def gather[Result](self, work: Callable[[], Result]) -> list[Result]:
@@ -49,3 +51,10 @@ class Ranks:
             if failure:
                 raise failure(f"on rank {rank}, {message}")
         return [result for _, result in outcomes]
+
+
+def _forget_addresses(store: Any) -> None:
+    """torchrun keeps its store over restarts, where the next attempt's ranks would take them for their peers'."""
+    with contextlib.suppress(RuntimeError):  # not every kind of store lists its keys
+        for key in store.list_keys():
+            store.delete_key(key)
