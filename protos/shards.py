@@ -66,3 +66,8 @@ class Shard(NamedTuple):
 
 
 WHOLE = Shard(0, 1)  # a server that is on its own
+
+
+def resize_id(rows: int) -> bytes:
+    """What stands for a Resize among the `last_writes` that shards compare, as a Write's `id` does for that."""
+    return f"{rows} rows".encode()

@@ -45,9 +45,8 @@ async def _until_unused(listen: str) -> None:
 
 def _has_connections(listen: str) -> bool:
     if path := unix_path(listen):
-        return (
-            sum(str(each.laddr) == str(path) for each in psutil.Process().net_connections("unix")) > 1
-        )  # the listener
+        sockets = [each for each in psutil.Process().net_connections("unix") if str(each.laddr) == str(path)]
+        return len(sockets) > 1  # of which one listens
     return any(each.status == psutil.CONN_ESTABLISHED for each in psutil.Process().net_connections("tcp"))
 
 

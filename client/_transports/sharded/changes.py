@@ -128,10 +128,8 @@ class Change:
             return error
         blamed = self._shards.blamed(index, error)
         if self._is_decided:
-            blamed.args, blamed.is_partial = (
-                (f"{blamed} Other shards may have made the change, so make it again.",),
-                True,
-            )
+            blamed.args = (f"{blamed} Other shards may have made the change, so make it again.",)
+            blamed.is_partial = True
         return blamed
 
     def _late(self, index: int) -> DeadlineExceeded:

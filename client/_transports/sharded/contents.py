@@ -16,6 +16,7 @@ from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import Cancelled, InvalidArgument, NotFound, parameter_label
 from lossd.protos.indices import check_distinct, check_rows
 from lossd.protos.parameters_pb2 import ParameterInfo
+from lossd.protos.shards import resize_id
 from lossd.protos.tensors import (
     Array,
     Slot,
@@ -92,7 +93,7 @@ class Contents:
             raise
 
     def resize(self, request: messages.ResizeRequest, timeout: float) -> messages.ResizeResponse:
-        requests = self._edits(request, edit := f"{request.rows} rows".encode())
+        requests = self._edits(request, edit := resize_id(request.rows))
         self._identities.find_for_edit(request.writer.parameter, edit, timeout)
 
         def send(index: int, seconds: float) -> Any:

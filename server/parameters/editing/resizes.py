@@ -9,6 +9,7 @@ import numpy as np
 
 from lossd.protos import parameters_pb2 as messages
 from lossd.protos.errors import LossdError
+from lossd.protos.shards import resize_id
 from lossd.protos.tensors import Spec, check_limits
 from lossd.server.kernels import DeviceArray
 from lossd.server.memory.budget import Budget
@@ -43,7 +44,7 @@ class _Resize(Edit):
         self, store: Store, parameter: Parameter, rows: int, host_budget: Budget, stack: contextlib.ExitStack
     ) -> None:
         super().__init__(store, parameter)
-        self.id, self._host_budget, self._stack = f"{rows} rows".encode(), host_budget, stack
+        self.id, self._host_budget, self._stack = resize_id(rows), host_budget, stack
         self._whole_rows, self._rows = rows, store.shard.rows(rows)
         self._is_on_host, self._goes_through_host = store.storage.backend.xp is np, False
 
