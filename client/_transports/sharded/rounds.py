@@ -10,7 +10,7 @@ from lossd.client._concurrency.signals import sleep
 from lossd.client._transports.base import Request
 from lossd.protos import lossd_pb2 as pb
 from lossd.protos import parameters_pb2 as messages
-from lossd.protos.errors import Conflict, NotFound
+from lossd.protos.errors import Conflict, LossdError, NotFound
 
 from .identities import Identities
 from .shards import Deadline, Shards
@@ -38,12 +38,12 @@ class Rounds:
     def step(self, request: messages.StepRequest, timeout: float, first: Sequence[Request] = ()) -> Any:
         """Votes differ if a rank has given a call up that some shards had prepared. Those then prepare its next one."""
         deadline = Deadline(timeout)
-        replies = self._ask("Step", request, timeout, first)
-        while len(votes := {each.vote for each in replies}) > 1:
+        votes = self._prepare(request, timeout, first)
+        while len(votes) > 1:
             for ticket in request.tickets:  # which raises if the shards have had different writes
                 self._identities.find(ticket.parameter, deadline.left())
             sleep(_POLL_SECONDS)
-            replies = self._ask("Step", request, deadline.left())
+            votes = self._prepare(request, deadline.left())
         return messages.StepResponse(parameters=self._commit(votes.pop(), request.tickets[0].parameter, deadline))
 
     def settle(self, request: messages.SettleRequest, timeout: float) -> messages.SettleResponse:
@@ -70,6 +70,14 @@ class Rounds:
                 with contextlib.suppress(NotFound):
                     self._identities.find(request.parameter, deadline.left())
                 self._unfinished.pop(request.id, None)
+
+    def _prepare(self, request: messages.StepRequest, timeout: float, first: Sequence[Request] = ()) -> set[int]:
+        """The shards' votes."""
+        try:
+            return {each.vote for each in self._ask("Step", request, timeout, first)}
+        except LossdError as error:
+            error.is_partial = False  # since no shard takes a step that one has refused
+            raise
 
     def _commit(self, vote: int, name: pb.ParameterName, deadline: Deadline) -> list[messages.ParameterInfo]:
         self._unfinished[vote] = request = messages.CommitRequest(id=vote, parameter=name)
