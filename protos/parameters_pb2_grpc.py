@@ -308,6 +308,8 @@ class ParameterServiceServicer:
 
     def Begin(self, request, context):
         """Starts a shard's side of a Save, SaveOnce, Load or Restore, which takes effect on all shards or on none.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -315,6 +317,8 @@ class ParameterServiceServicer:
 
     def Prepare(self, request, context):
         """Once every shard has begun: writes or reads this one's part, and so does all that can fail.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -322,6 +326,8 @@ class ParameterServiceServicer:
 
     def Finish(self, request, context):
         """Commits it once every shard has prepared, or gives it up at any time.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
