@@ -7,15 +7,21 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -Ilossd/protos=protos $(addprefix lo
 	--python_out=$$tmp --pyi_out=$$tmp --grpc_python_out=$$tmp
 IN_TMP = set -e; tmp=$$(mktemp -d); trap 'rm -rf $$tmp' EXIT;
 
-.PHONY: demo test test-long test-huge test-cupy test-trainers test-deploy examples lint lint-protos stubs bench
+.PHONY: demo compiled test test-shards test-long test-huge test-cupy test-trainers test-deploy examples lint lint-protos stubs bench
 
 demo: .venv/base
 	$(BIN)/lossd demo
 
-# A first start compiles the kernels, which no test should have to wait for.
-test: .venv/test
+test: compiled
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -k 'not shard'
+
+test-shards: compiled
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -k shard
+
+# The bytecode and the kernels, which none of the tests' many servers should have to compile.
+compiled: .venv/test
+	$(BIN)/python -m compileall -q cli client protos server tests/support
 	LOSSD_DEVICE=cpu $(BIN)/python -c 'from lossd.client import PrivateServer; PrivateServer().close()'
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-long: .venv/test
 	$(BIN)/pytest -m long
