@@ -18,7 +18,10 @@ FOREACH: dict[Any, Any] = {  # each function of lists, and what it does to one t
 }
 check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_  # GradScaler's
 can_set_data = torch._has_compatible_shallow_copy_type  # which `Module.to` asks, or else it makes a new parameter
-BOOKKEEPING = "_version", "_is_view", "_base", "_backward_hooks", "_post_accumulate_grad_hooks"  # of any tensor
+BOOKKEEPING = (  # of any tensor
+    *("_version", "_is_view", "_base", "_has_grad_dtype_override"),
+    *("_backward_hooks", "_post_accumulate_grad_hooks"),
+)
 
 # What DDP's broadcast of a module's parameters does with them in C++.
 BROADCAST_OPERATORS = {"aten::cat", "aten::copy_", "aten::flatten_dense_tensors", "aten::view"}
