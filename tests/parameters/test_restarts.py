@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import resource
 import signal
 import subprocess
 
@@ -66,10 +67,10 @@ def test_a_server_whose_last_save_fails_keeps_its_parameters_and_tries_again(nam
     with named() as server, connect(server.address) as client:
         train(client, new_table(client, rows=2**17), 2)
         process = psutil.Process(server.process.pid)
-        process.rlimit(psutil.RLIMIT_FSIZE, (2**20, psutil.RLIM_INFINITY))
+        process.rlimit(psutil.RLIMIT_FSIZE, (2**20, resource.RLIM_INFINITY))
         server.process.terminate()
         eventually(lambda: "File too large. It keeps them, and tries again for 25 seconds" in server.log())
-        process.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY, psutil.RLIM_INFINITY))
+        process.rlimit(psutil.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         assert server.exit_status() == 0
     with named("--drain-seconds", 0.1) as server, connect(server.address) as client:
         assert steps_in(client, "table") == 2

@@ -1,6 +1,7 @@
 """Checkpoints in parts: at other numbers of shards, through failures, and when shards stop."""
 
 import contextlib
+import resource
 import shutil
 import signal
 import threading
@@ -235,7 +236,7 @@ def test_a_save_that_fails_or_dies_leaves_the_last_and_the_next_clears_up(run):
         client.save("last")
         kept = files_of(folder, run)
         train(client, table)
-        second.rlimit(psutil.RLIMIT_FSIZE, (2**19, psutil.RLIM_INFINITY))  # which is how a full disk looks
+        second.rlimit(psutil.RLIMIT_FSIZE, (2**19, resource.RLIM_INFINITY))  # which is how a full disk looks
         with pytest.raises(StorageError, match=r"shard 1 .* cannot write the checkpoint 'last'"):
             client.save("last")
         assert files_of(folder, run) == kept

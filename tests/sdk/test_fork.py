@@ -6,11 +6,9 @@ from support.gates import on_both_transports
 from support.servers import run_python
 
 START = """
-import os, signal, threading, warnings
+import os, signal, threading
 from support.problems import LARGE, SMALL, assert_solves, assert_works, problem
 from lossd.client import LossdError, connect
-
-warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)  # from Python 3.12 on, with any threads
 
 def fork(work):
     if child := os.fork():

@@ -230,7 +230,6 @@ def test_it_leaves_the_process_as_it_found_it(tmp_path):
             assert np.isnan(out.loss)  # and no warning, which would be an error here
         assert libraries and state() == before, [name for name, each in state().items() if each != before[name]]
 
-        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
         if not os.fork():
             try:
                 client.list_parameters()

@@ -18,6 +18,7 @@ import platformdirs
 from prometheus_client.parser import text_string_to_metric_families
 
 FIND_SUPPORT = f"import sys; sys.path.append({str(Path(__file__).parents[1])!r})\n"
+_WARNINGS = "-Werror", "-Wignore:This process:DeprecationWarning"  # but that of a fork beside threads
 CACHE = platformdirs.user_cache_dir()  # for a server with another home, which would compile its kernels anew
 
 
@@ -105,7 +106,7 @@ class Server:
 def _start_python(source, *arguments, env=None):
     """A user's script, with warnings as errors. It may import from `support`."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-W", "error", "-c", FIND_SUPPORT + textwrap.dedent(source), *map(str, arguments)],
+        [sys.executable, "-P", *_WARNINGS, "-c", FIND_SUPPORT + textwrap.dedent(source), *map(str, arguments)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
