@@ -31,7 +31,9 @@ def new_identity() -> tuple[bytes, bytes]:
         from cryptography.hazmat.primitives import hashes, serialization
         from cryptography.hazmat.primitives.asymmetric import ec
     except ImportError:
-        raise InvalidArgument("shards on several hosts need certificates: pip install 'lossd[torch]'.") from None
+        raise InvalidArgument(
+            "shards on several hosts need certificates: run pip install '.[torch]' in lossd's checkout."
+        ) from None
 
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, f"lossd {secrets.token_hex(8)}")])
