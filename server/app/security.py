@@ -22,7 +22,7 @@ from lossd.server.telemetry.failures import StartupError
 from .listeners import check_address
 from .settings import Settings
 
-type Handler = "grpc.RpcMethodHandler[Any, Any]"
+type Handler = grpc.RpcMethodHandler[Any, Any]
 type Refuse = Callable[[LossdError, Context], Awaitable[None]]
 
 _log = logging.getLogger(__name__)
